@@ -1,0 +1,67 @@
+"""Standard AutoAttack (Croce and Hein, 2020), through pyautoattack."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench import Attack, Batch, Target
+
+from .library import PlainModel, draw_seed, warnings_as_notes
+
+NORMS = {"linf": "Linf", "l2": "L2"}
+_TARGETS = 9
+# The library's own loops are paid per batch, so it gets several of the model's slices at once.
+_SLICES_PER_BATCH = 4
+
+
+class AutoAttack(Attack):
+    """APGD-CE, targeted APGD-DLR, targeted FAB and Square, each on what the one before left."""
+
+    name = "aa"
+    modalities = ("image",)
+
+    def propose(self, target: Target, batch: Batch) -> Tensor:
+        if target.threat.eps == 0:
+            return batch.x
+        while True:
+            size = target.slicer.size
+            try:
+                with warnings_as_notes("auto-attack", target.notes):
+                    adversary = _adversary(target, batch.x.device)
+                    adversarial: Tensor = adversary.run_standard_evaluation(
+                        batch.x.float().contiguous(), batch.y, batch_size=_SLICES_PER_BATCH * size
+                    )[0]
+                return adversarial
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                target.slicer.size = size // 2
+
+
+def _adversary(target: Target, device: torch.device) -> Any:
+    import pyautoattack
+
+    norm, eps = NORMS[target.threat.norm], target.threat.eps
+    adversary = pyautoattack.AutoAttack(
+        PlainModel(target), norm=norm, eps=eps, seed=draw_seed(), device=device
+    )
+    apgd_t = adversary.apgd_targeted
+    if target.classes <= _TARGETS:
+        apgd_t.n_target_classes = adversary.fab.n_target_classes = target.classes - 1
+        target.notes.append(
+            f"With {target.classes} classes, the targeted attacks try {target.classes - 1} targets, not 9."
+        )
+    if target.classes < 4:
+        apgd_t.dlr_loss_targeted = lambda z, y: (
+            z.gather(1, apgd_t.y_target[:, None]) - z.gather(1, y[:, None])
+        )[:, 0]
+        target.notes.append(
+            "Targeted DLR needs four classes, so APGD-T raises its numerator, the logit difference."
+        )
+    if target.random:
+        adversary.attacks_to_run = ["apgd-ce", "apgd-t"]
+        target.notes.append(
+            "Inference is random, so APGD averages its gradients, and FAB and Square are left out."
+        )
+    return adversary

@@ -1,0 +1,21 @@
+"""CW as robustness tables mean it: PGD on Carlini and Wagner's margin (Madry et al., 2018)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bench import Attack, Batch, Target, margin
+
+
+@dataclass
+class CW(Attack):
+    """20 steps of ε/4 up the margin, from a random start."""
+
+    name = "cw"
+    gradients_only = True
+    steps: int = 20
+    step_share: float = 0.25
+
+    def propose(self, target: Target, batch: Batch) -> Tensor:
+        start, size = target.threat.random_point(batch.x, batch.mask), self.step_share * target.threat.eps
+        return target.ascend(batch, margin, steps=self.steps, step_size=size, start=start)

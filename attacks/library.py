@@ -1,0 +1,51 @@
+"""What other libraries' image attacks need in order to run safely on a target."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from bench import Target
+
+
+class PlainModel(nn.Module):
+    """The target as `model(x)`, with gradients in the standard layout, which libraries `.view()`."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.model = target.model
+        self.training = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.target.logits(x.flatten().view(x.shape)).float()
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**31 - 1, ()))
+
+
+class _Collector(logging.Handler):
+    def __init__(self, notes: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self.notes = notes
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.notes.append(record.getMessage().split(" See ")[0].strip())
+
+
+@contextmanager
+def warnings_as_notes(logger_name: str, notes: list[str]) -> Iterator[None]:
+    """Keeps a library's logged checks for the record. It also puts back the tracer that AutoAttack clears."""
+    logger, collector, tracer = logging.getLogger(logger_name), _Collector(notes), sys.gettrace()
+    propagates, logger.propagate = logger.propagate, False
+    logger.addHandler(collector)
+    try:
+        yield
+    finally:
+        logger.removeHandler(collector)
+        logger.propagate = propagates
+        sys.settrace(tracer)

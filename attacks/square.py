@@ -1,0 +1,61 @@
+"""A black-box attack, which needs the model's outputs and no gradients."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bench import Attack, Batch, Target, margin
+
+from .autoattack import NORMS
+from .library import PlainModel, draw_seed
+
+
+@dataclass
+class Square(Attack):
+    """Square (Andriushchenko et al., 2020) on images, and a random search over tokens on embeddings."""
+
+    name = "square"
+    queries: int = 5000
+
+    def propose(self, target: Target, batch: Batch) -> Tensor:
+        if target.threat.eps == 0:
+            return batch.x
+        with torch.no_grad():
+            return self._on_images(target, batch) if batch.x.ndim == 4 else self._on_tokens(target, batch)
+
+    def _on_images(self, target: Target, batch: Batch) -> Tensor:
+        from pyautoattack.square import SquareAttack
+
+        square = SquareAttack(
+            PlainModel(target),
+            norm=NORMS[target.threat.norm],
+            eps=target.threat.eps,
+            n_queries=self.queries,
+            seed=draw_seed(),
+            resc_schedule=False,
+            device=batch.x.device,
+        )
+        adversarial: Tensor = square.perturb(batch.x.float().contiguous(), batch.y)
+        return adversarial
+
+    def _on_tokens(self, target: Target, batch: Batch) -> Tensor:
+        """Each query draws a new corner of the ball for a shrinking share of the values, and keeps what helps."""
+        threat, x = target.threat, batch.x
+        signs = torch.zeros_like(x)
+        best = torch.full((len(batch),), -torch.inf, device=x.device)
+        rows = torch.arange(len(batch), device=x.device)
+        for query in range(self.queries):
+            part = batch[rows]
+            redraw = torch.rand_like(part.x) < max((1 + query) ** -0.5, 0.01)
+            trial = torch.where(redraw, torch.randn_like(part.x).sign(), signs[rows])
+            logits = target.logits(
+                threat.project(part.x + threat.eps * threat.direction(trial), part.x, part.mask), part.mask
+            )
+            values = margin(logits, part.y)
+            better = values > best[rows]
+            signs[rows[better]], best[rows[better]] = trial[better], values[better]
+            rows = rows[~target.broken(logits, part.y)]
+            if not len(rows):
+                break
+        return x + threat.eps * threat.direction(signs)

@@ -1,0 +1,33 @@
+"""The `bench` command. Each subcommand imports its heavy libraries only when it runs."""
+
+import sys
+
+import typer
+
+from bench.cli.evaluate import evaluate
+from bench.cli.listing import list_names
+from bench.cli.report import report
+from bench.cli.run import run
+from bench.cli.submit import submit, verify
+from bench.errors import BenchError
+
+app = typer.Typer(
+    help="Train federated defences, attack them, and rank them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(run)
+app.command("report")(report)
+app.command("eval")(evaluate)
+app.command("list")(list_names)
+app.command("submit")(submit)
+app.command("verify")(verify)
+
+
+def main() -> None:
+    try:
+        app()
+    except BenchError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,179 @@
+"""A whole evaluation, shard by shard, so that memory stays flat and a stopped one goes on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ValidationError
+
+from bench.attack import AnyAttack, Attack, EditAttack, PairedAttack
+from bench.data.examples import Examples
+from bench.errors import BenchError
+from bench.evaluation.audit import audit_model, audit_verdicts
+from bench.evaluation.judge import Judge, Keeper
+from bench.files import write_atomically
+from bench.hashing import digest
+from bench.plugins import code_hash
+from bench.progress import Progress
+from bench.record import Bits, Evaluation, Labels, Verdicts
+from bench.registry import Registry
+from bench.seeding import seeded
+from bench.settings import Settings
+
+M = TypeVar("M", bound=BaseModel)
+
+BLACK_BOX = "square"
+
+
+class _Clean(BaseModel):
+    right: Bits
+    predictions: Labels
+
+
+@dataclass
+class Evaluator:
+    judge: Judge
+    examples: Examples
+    """Encoded for the judge's model."""
+    class_names: list[str]
+    settings: Settings
+    seed: int = 0
+    folder: Path | None = None
+    """Where shards are saved. It must be particular to these weights, examples and settings."""
+    keep: Keeper | None = None
+    progress: Progress = field(default_factory=Progress)
+    _clean: dict[int, _Clean] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        least, most = int(self.examples.labels.min()), int(self.examples.labels.max())
+        if least < 0 or most >= self.judge.classes:
+            raise BenchError(
+                f"The labels span {least} to {most}, but the model has {self.judge.classes} outputs."
+            )
+
+    @property
+    def shards(self) -> range:
+        return shard_range(len(self.examples), self.settings)
+
+    def evaluate(
+        self,
+        attacks: Mapping[str, AnyAttack],
+        train_counts: list[int] | None = None,
+        known: Evaluation | None = None,
+    ) -> Evaluation:
+        """Runs `attacks` and the audit. `known` holds earlier results for the same weights, which are kept."""
+        clean = [self._clean_shard(index) for index in self.shards]
+        evaluation = Evaluation(
+            class_names=self.class_names,
+            train_counts=train_counts,
+            labels=self.examples.labels.numpy(),
+            clean=np.concatenate([shard.right for shard in clean]),
+            attacks=dict(known.attacks) if known else {},
+            paired=dict(known.paired) if known else {},
+        )
+        for name, attack in outstanding(attacks, known).items():
+            self._add(evaluation, name, attack)
+
+        predictions = np.concatenate([shard.predictions for shard in clean])
+        white_box = [
+            name for name, attack in attacks.items() if isinstance(attack, Attack) and attack.gradients_only
+        ]
+        with seeded(self.seed, "audit"):
+            symptoms, suspect = audit_model(self.judge, self.examples, evaluation, white_box)
+        has_black_box = evaluation.attacks.keys() & {"aa", BLACK_BOX}
+        if suspect and evaluation.norm_attacks() and not has_black_box:
+            self._add(evaluation, BLACK_BOX, Registry().attack(BLACK_BOX))
+        evaluation.flags = audit_verdicts(evaluation, predictions, symptoms, random=self.judge.random)
+        return evaluation
+
+    def shard(self, name: str, attack: Attack | EditAttack, index: int) -> Verdicts:
+        """One attack on one shard. The result does not depend on what else has run, or where."""
+
+        def compute() -> Verdicts:
+            rows, positions = self._rows(index)
+            clean = torch.from_numpy(self._clean_shard(index).right)
+            with seeded(self.seed, "attack", name, index):
+                if isinstance(attack, EditAttack):
+                    return self.judge.edit(attack, self.examples[rows], clean, positions)
+                batch, everything = (
+                    self.judge.model.batch(self.examples[rows]),
+                    self.settings.attack_misclassified,
+                )
+                verdicts, x = self.judge.attack(attack, batch, clean, positions, misclassified=everything)
+            if self.keep:
+                self.keep(name, rows, x)
+            return verdicts
+
+        return self._saved(f"{digest(name, code_hash(type(attack)))}-{index}", Verdicts, compute)
+
+    def _add(self, evaluation: Evaluation, name: str, attack: AnyAttack) -> None:
+        version = code_hash(type(attack))
+        if isinstance(attack, PairedAttack):
+            with seeded(self.seed, "attack", name):
+                paired = self.judge.paired(attack.load(self.settings, self.class_names))
+            evaluation.paired[name] = paired.model_copy(update={"code_hash": version})
+            return
+        assert isinstance(attack, Attack | EditAttack)
+        parts = []
+        with self.progress.task(name, len(self.examples)) as advance:
+            for index in self.shards:
+                parts.append(self.shard(name, attack, index))
+                advance(len(parts[-1].right))
+        evaluation.attacks[name] = Verdicts(
+            threat=parts[0].threat,
+            right=np.concatenate([part.right for part in parts]),
+            misclassified_attacked=parts[0].misclassified_attacked,
+            seconds=round(sum(part.seconds for part in parts), 3),
+            forward_passes=sum(part.forward_passes for part in parts),
+            gradient_passes=sum(part.gradient_passes for part in parts),
+            notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+            code_hash=version,
+        )
+
+    def _clean_shard(self, index: int) -> _Clean:
+        def compute() -> _Clean:
+            rows, positions = self._rows(index)
+            batch = self.judge.model.batch(self.examples[rows])
+            with seeded(self.seed, "clean", index):
+                predictions = self.judge.logits(batch).argmax(1).cpu()
+                right = (
+                    self.judge.right(batch, positions) if self.judge.random else predictions == batch.y.cpu()
+                )
+            return _Clean(right=right.numpy(), predictions=predictions.numpy())
+
+        if index not in self._clean:
+            self._clean[index] = self._saved(f"clean-{index}", _Clean, compute)
+        return self._clean[index]
+
+    def _rows(self, index: int) -> tuple[slice, torch.Tensor]:
+        start = index * self.settings.shard_size
+        stop = min(start + self.settings.shard_size, len(self.examples))
+        return slice(start, stop), torch.arange(start, stop)
+
+    def _saved(self, key: str, kind: type[M], compute: Callable[[], M]) -> M:
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"{key}-of-{self.settings.shard_size}.json"
+        if path.exists():
+            try:
+                return kind.model_validate_json(path.read_bytes())
+            except ValidationError:
+                self.progress.warn(f"The shard {path} is damaged, and is computed again.")
+        result = compute()
+        write_atomically(path, result.model_dump_json().encode())
+        return result
+
+
+def shard_range(examples: int, settings: Settings) -> range:
+    return range(-(-examples // settings.shard_size))
+
+
+def outstanding(attacks: Mapping[str, AnyAttack], known: Evaluation | None) -> dict[str, AnyAttack]:
+    """The attacks that `known` lacks, or has from other code."""
+    done = (
+        {name: result.code_hash for name, result in (known.attacks | known.paired).items()} if known else {}
+    )
+    return {name: attack for name, attack in attacks.items() if done.get(name) != code_hash(type(attack))}

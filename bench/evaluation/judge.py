@@ -1,0 +1,208 @@
+"""The only place where verdicts are given."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bench.attack import Attack, EditAttack, PairedSet, Target
+from bench.data.examples import Batch, Examples, Text
+from bench.errors import BenchError
+from bench.evaluation.rewrite import rewritten
+from bench.models.classifier import Classifier
+from bench.record import Paired, Verdicts
+from bench.seeding import seeded
+from bench.slicing import slicer_for
+from bench.threat import Threat
+
+ATTACK_DRAWS = 8
+SCORING_DRAWS = 32
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Freezes a model in evaluation mode, and gives it back with its modes, flags and buffers as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module, _ in modes
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        model.eval()
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+        for module, name, buffer, saved in buffers:
+            if not torch.equal(buffer, saved):
+                buffer.detach().copy_(saved)
+            setattr(module, name, buffer)
+
+
+class _Metered(nn.Module):
+    """Counts passes, and averages the logits over `draws` of a random model."""
+
+    def __init__(self, model: nn.Module, draws: int) -> None:
+        super().__init__()
+        self.model, self.draws = model, draws
+        self.passes = [0, 0]
+        self.training = False
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        differentiated = x.requires_grad and torch.is_grad_enabled()
+        self.passes[differentiated] += len(x) * self.draws
+        logits: Tensor = self.model(x, mask)
+        if self.draws > 1:
+            logits = torch.stack([logits, *(self.model(x, mask) for _ in range(self.draws - 1))]).mean(0)
+        if differentiated and not logits.requires_grad:
+            # A model that cuts its gradient has a zero one; libraries would crash on none.
+            logits = logits + 0 * x.flatten(1)[:, :1]
+        return logits
+
+
+class Judge:
+    """Runs attacks and scores their proposals on the model as given. Use it inside `untouched(model)`."""
+
+    def __init__(self, model: Classifier, threat: Threat, probe: Examples, *, rewrite: bool = True) -> None:
+        self.model, self.threat, self._rewrite = model, threat, rewrite
+        with seeded("probe"):
+            batch = model.batch(probe[:8])
+            self._probe = replace(batch, x=threat.random_point(batch.x, batch.mask))
+            self.slicer = slicer_for(model, self._probe[:4])
+            first, *others = (self.logits(self._probe) for _ in range(4))
+        self.classes = first.shape[1]
+        self.random = any(bool((first - other).abs().max() > 1e-5 * first.abs().max()) for other in others)
+
+    def logits(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            logits = Target(self.model, self.threat, 0, self.slicer).logits(batch.x, batch.mask)
+        if not logits.isfinite().all():
+            raise BenchError("The model's logits are not finite (NaN or infinity), so it cannot be scored.")
+        return logits
+
+    def right(self, batch: Batch, positions: Tensor) -> Tensor:
+        """Whether the model is right on each example, given its position in the test set.
+
+        A random model's share of right draws is compared with a threshold that is fixed for the position and
+        uniform over the test set, so the mean of these bits estimates the accuracy of a single query.
+        """
+        if not self.random:
+            return (self.logits(batch).argmax(1) == batch.y).cpu()
+        draws = torch.stack([self.logits(batch).argmax(1) == batch.y for _ in range(SCORING_DRAWS)])
+        return draws.double().mean(0).cpu() > (positions.double() + 1) * _GOLDEN % 1
+
+    def attack(
+        self, attack: Attack, batch: Batch, clean: Tensor, positions: Tensor, *, misclassified: bool = False
+    ) -> tuple[Verdicts, Tensor]:
+        """The verdicts, and the inputs that they were given on."""
+        started, misclassified = time.perf_counter(), misclassified or attack.single_step
+        right, x = clean.clone(), batch.x.clone()
+        notes: list[str] = []
+        meters = []
+
+        def run(rows: Tensor, model: nn.Module, stop_early: bool) -> None:
+            if batch.mask is not None:  # Texts of like length share a slice, which then holds little padding.
+                rows = rows[(batch.mask[rows] != 0).sum(1).cpu().argsort(stable=True)]
+            if len(rows):
+                meters.append(_Metered(model, ATTACK_DRAWS if self.random else 1))
+                stop_early = stop_early and not self.random
+                target = Target(
+                    meters[-1], self.threat, self.classes, self.slicer, self.random, stop_early, notes
+                )
+                # Indexed twice, so that an attack that writes to its batch cannot move the ball's centre.
+                x[rows] = self._within_threat(attack, attack.propose(target, batch[rows]), batch[rows])
+                right[rows] = self.right(replace(batch, x=x)[rows], positions[rows])
+
+        run(clean.nonzero()[:, 0], self._fast, stop_early=True)
+        if self._fast is not self.model and (survivors := right.nonzero()[:, 0]).numel():
+            with torch.no_grad():
+                believed = Target(self._fast, self.threat, 0, self.slicer).logits(x[survivors]).argmax(1)
+            # The copy's rounding must not cost an attack its success: try those again on the model itself.
+            run(survivors[(believed != batch.y[survivors]).cpu()], self.model, stop_early=True)
+        if misclassified:
+            run((~clean).nonzero()[:, 0], self._fast, stop_early=False)
+        verdicts = Verdicts(
+            right=right.numpy(),
+            misclassified_attacked=misclassified,
+            seconds=time.perf_counter() - started,
+            forward_passes=sum(meter.passes[0] for meter in meters),
+            gradient_passes=sum(meter.passes[1] for meter in meters),
+            notes=list(dict.fromkeys(notes)),
+        )
+        return verdicts, x
+
+    def edit(self, attack: EditAttack, examples: Examples, clean: Tensor, positions: Tensor) -> Verdicts:
+        started, rows, right = time.perf_counter(), clean.nonzero()[:, 0], clean.clone()
+        notes: list[str] = []
+        queries = 0
+
+        def predict(texts: Sequence[Text]) -> Tensor:
+            nonlocal queries
+            queries += len(texts)
+            return self.logits(self._embed(texts, [0] * len(texts))).float().cpu()
+
+        if len(rows):
+            texts = attack.propose(predict, examples[rows], notes)
+            if len(texts) != len(rows):
+                raise BenchError(
+                    f"The attack '{attack.name}' returned {len(texts)} texts for {len(rows)} examples."
+                )
+            right[rows] = self.right(self._embed(texts, examples.labels[rows].tolist()), positions[rows])
+        seconds = time.perf_counter() - started
+        return Verdicts(
+            threat="text", right=right.numpy(), seconds=seconds, forward_passes=queries, notes=notes
+        )
+
+    def paired(self, data: PairedSet) -> Paired:
+        texts, labels = data.adversarial.texts or [], data.adversarial.labels.tolist()
+        originals = [original or text for original, text in zip(data.originals, texts, strict=True)]
+        has_original = np.array([original is not None for original in data.originals])
+        positions = torch.arange(len(labels))
+        return Paired(
+            data_hash=data.hash,
+            right=self.right(self._embed(texts, labels), positions).numpy(),
+            has_original=has_original,
+            original_right=self.right(self._embed(originals, labels), positions).numpy() & has_original,
+            kinds=data.kinds,
+        )
+
+    def with_threat(self, threat: Threat) -> "Judge":
+        """A judge of the same model under another threat, without probing it again."""
+        other = copy.copy(self)
+        other.threat = threat
+        return other
+
+    @cached_property
+    def _fast(self) -> nn.Module:
+        with seeded("probe"):
+            faster = rewritten(self.model, self._probe) if self._rewrite and not self.random else None
+        return self.model if faster is None else faster
+
+    def _embed(self, texts: Sequence[Text], labels: Sequence[int]) -> Batch:
+        return self.model.batch(self.model.encode(Examples.from_texts(texts, labels)))
+
+    def _within_threat(self, attack: Attack, proposal: object, batch: Batch) -> Tensor:
+        if not isinstance(proposal, Tensor) or proposal.shape != batch.x.shape:
+            raise BenchError(
+                f"The attack '{attack.name}' must return a tensor of shape {tuple(batch.x.shape)}."
+            )
+        if not proposal.isfinite().all():
+            raise BenchError(f"The attack '{attack.name}' returned inputs that are not finite.")
+        return self.threat.project(proposal.detach().to(batch.x), batch.x, batch.mask)
+
+
+Keeper = Callable[[str, slice, Tensor], None]
+"""Receives an attack's name, some rows of the test set, and the inputs that those were judged on."""

@@ -1,0 +1,101 @@
+"""A faster copy of an image model, for attacks to search on. It never gives a verdict."""
+
+import copy
+from collections import Counter
+from contextlib import suppress
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from bench.data.examples import Batch
+from bench.losses import margin
+from bench.threat import gradient_of
+
+_RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "relu_")
+
+
+class _ChannelsLast(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        logits: Tensor = self.model(x.contiguous(memory_format=torch.channels_last), mask)
+        return logits
+
+
+def rewritten(model: nn.Module, probe: Batch) -> nn.Module | None:
+    """The first rewrite whose logits and gradients match the model's on `probe`, if there is one."""
+    if probe.x.ndim != 4 or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        return None
+    expected = _response(model, probe)
+    for rewrite in (lambda m: _ChannelsLast(_simplify_children(m)), _ChannelsLast, _simplify_children):
+        # A user's model may refuse to be copied, traced or laid out anew in any number of ways.
+        with suppress(Exception):
+            candidate: nn.Module = rewrite(copy.deepcopy(model))
+            if _matches(_response(candidate, probe), expected):
+                return candidate
+    return None
+
+
+def _response(model: nn.Module, probe: Batch) -> tuple[Tensor, Tensor]:
+    gradient, _ = gradient_of(lambda x, rows: margin(model(x, None), probe.y), probe.x, slice(None))
+    with torch.no_grad():
+        return model(probe.x, None), gradient
+
+
+def _matches(actual: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> bool:
+    # Gradients get more room: one unit at the kink of a ReLU moves them.
+    return all(
+        bool((ours - theirs).norm() <= tolerance * theirs.norm())
+        for ours, theirs, tolerance in zip(actual, expected, (1e-4, 2e-2), strict=True)
+    )
+
+
+def _simplify_children(module: nn.Module) -> nn.Module:
+    """Rewrites the largest parts of `module` that torch.fx can trace."""
+    for name, child in list(module.named_children()):
+        if next(child.children(), None) is None:
+            continue
+        try:
+            traced = fx.symbolic_trace(child)
+        except Exception:
+            _simplify_children(child)
+        else:
+            setattr(module, name, _simplify(traced))
+    return module
+
+
+def _simplify(traced: fx.GraphModule) -> fx.GraphModule:
+    calls = Counter(node.target for node in traced.graph.nodes if node.op == "call_module")
+
+    def module_of(node: object) -> nn.Module | None:
+        is_module = isinstance(node, fx.Node) and node.op == "call_module"
+        return traced.get_submodule(str(node.target)) if isinstance(node, fx.Node) and is_module else None
+
+    for node in list(traced.graph.nodes):
+        if node.op == "call_method" and node.target == "view":
+            node.target = "reshape"
+        before = node.args[0] if node.args else None
+        if not isinstance(before, fx.Node) or len(before.users) > 1:
+            continue
+        here, earlier = module_of(node), module_of(before)
+        if isinstance(here, nn.BatchNorm2d) and type(earlier) is nn.Conv2d and calls[before.target] == 1:
+            if here.track_running_stats:
+                traced.add_submodule(str(before.target), fuse_conv_bn_eval(earlier, here))
+                node.replace_all_uses_with(before)
+                traced.graph.erase_node(node)
+        elif _is_max_pool(node, here) and (isinstance(earlier, nn.ReLU) or before.target in _RELUS):
+            # The two commute, and the ReLU then has a quarter of the work.
+            node.replace_input_with(before, before.all_input_nodes[0])
+            node.replace_all_uses_with(before)
+            before.replace_input_with(before.all_input_nodes[0], node)
+            node.append(before)
+    traced.recompile()
+    return traced
+
+
+def _is_max_pool(node: fx.Node, module: nn.Module | None) -> bool:
+    return isinstance(module, nn.MaxPool2d) or node.target in (functional.max_pool2d, torch.max_pool2d)

@@ -1,0 +1,42 @@
+"""From a suite's `model` setting to a classifier."""
+
+import torch
+
+from bench.data.split import Split
+from bench.models.classifier import Classifier
+from bench.models.images import IMAGE_MODELS
+from bench.settings import Settings
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def check_model(settings: Settings) -> str:
+    """Refuses a model that cannot be had, without loading weights.
+
+    Returns what identifies the model beyond its name, such as the hash of the file that defines it.
+    """
+    if settings.modality == "text":
+        from bench.models.text import check_text_model
+
+        return check_text_model(settings)
+    if settings.model in IMAGE_MODELS:
+        return ""
+    from bench.models.user import check_user_model
+
+    return check_user_model(settings)
+
+
+def build_model(settings: Settings, split: Split) -> Classifier:
+    """An untrained model on the CPU, drawn from torch's global generator."""
+    if settings.modality == "text":
+        from bench.models.text import build_text_model
+
+        return build_text_model(settings, split.class_names)
+    shape = tuple(split.train.inputs.shape[1:])
+    if settings.model in IMAGE_MODELS:
+        return IMAGE_MODELS[settings.model](shape, len(split.class_names))
+    from bench.models.user import build_user_model
+
+    return build_user_model(settings, shape, split.class_names)

@@ -1,0 +1,90 @@
+"""The built-in image models."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from bench.errors import BenchError
+from bench.models.classifier import Classifier
+
+Shape = tuple[int, ...]
+"""Channels, height and width."""
+
+
+class ImageClassifier(Classifier):
+    """A body that ends in one feature vector per image, and a linear head."""
+
+    def __init__(self, body: nn.Module, shape: Shape, classes: int) -> None:
+        super().__init__()
+        try:
+            with torch.no_grad():
+                width = body.eval()(torch.zeros(1, *shape)).shape[1]
+        except RuntimeError as error:
+            raise BenchError(f"The model does not fit images of shape {shape}: {error}") from error
+        self.body = body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = nn.Linear(width, classes)
+        self.train()
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        return super().embed(inputs.contiguous(memory_format=torch.channels_last))
+
+    def features(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        features: Tensor = self.body(x)
+        return features
+
+
+class Centre(nn.Module):
+    """Maps pixels in [0, 1] to about zero mean and unit spread."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - 0.5).mul_(4)
+
+
+def resnet18(shape: Shape, classes: int) -> Classifier:
+    """ResNet-18 as used on CIFAR: a 3×3 stem and no first pooling."""
+    from torchvision import models
+
+    body = models.resnet18()
+    body.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    body.maxpool = body.fc = nn.Identity()
+    return ImageClassifier(nn.Sequential(Centre(), body), shape, classes)
+
+
+def calfat_cnn(shape: Shape, classes: int) -> Classifier:
+    """CalFAT's CNN. Pooling before ReLU computes the same function, with a quarter of the ReLU's work."""
+    body = nn.Sequential(
+        *(nn.Conv2d(shape[0], 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(128, 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(128, 128, 3), nn.ReLU(inplace=True), nn.Flatten()),
+    )
+    return ImageClassifier(body, shape, classes)
+
+
+def light(shape: Shape, classes: int) -> Classifier:
+    """Three strided convolutions and a hidden layer: 1.6M multiply-adds on CIFAR."""
+    convolutions = [nn.Conv2d(shape[0], 24, 2, 2), nn.Conv2d(24, 48, 3, 2, 1), nn.Conv2d(48, 96, 3, 2, 1)]
+    layers = [layer for convolution in convolutions for layer in (convolution, nn.ReLU(inplace=True))]
+    return _with_hidden_layer(layers, shape, classes, 128)
+
+
+def mlp(shape: Shape, classes: int) -> Classifier:
+    """One hidden layer, for digits and smoke runs."""
+    return _with_hidden_layer([], shape, classes, 64)
+
+
+def _with_hidden_layer(layers: list[nn.Module], shape: Shape, classes: int, width: int) -> Classifier:
+    body = nn.Sequential(Centre(), *layers, nn.Flatten(), nn.LazyLinear(width), nn.ReLU(inplace=True))
+    model = ImageClassifier(body, shape, classes)
+    for layer in body:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    return model
+
+
+IMAGE_MODELS: dict[str, Callable[[Shape, int], Classifier]] = {
+    "resnet18-cifar": resnet18,
+    "calfat-cnn": calfat_cnn,
+    "light": light,
+    "mlp": mlp,
+}

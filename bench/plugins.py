@@ -1,0 +1,115 @@
+"""Loading users' Python files, hashing their code, and pointing at their line when they fail."""
+
+import ast
+import inspect
+import marshal
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from bench.errors import BenchError
+from bench.hashing import digest
+
+_CORE = Path(__file__).parent
+_loaded: dict[Path, tuple[str, ModuleType]] = {}
+
+
+def load_file(path: Path) -> ModuleType:
+    """Runs a user's file as a module, and again whenever it or a file that it imports from beside it changes."""
+    path = path.resolve()
+    if not path.is_file():
+        raise BenchError(f"There is no file {path}.")
+    files = _with_local_imports([path])
+    version = _digest_sources(files)
+    if path in _loaded:
+        if _loaded[path][0] == version:
+            return _loaded[path][1]
+        for name, stale in list(sys.modules.items()):
+            if Path(vars(stale).get("__file__") or "") in files:
+                del sys.modules[name]
+    module = ModuleType(f"bench_plugin_{digest(str(path))}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    _loaded[path] = ("", module)
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise BenchError(describe(error)) from error
+    _loaded[path] = (version, module)
+    return module
+
+
+def describe(error: BaseException) -> str:
+    """One message for any failure. If a user's file is involved, it quotes the innermost line of theirs."""
+    if isinstance(error, BenchError):
+        return str(error)
+    message = f"{type(error).__name__}: {error}"
+    theirs = _with_local_imports(_loaded)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in theirs]
+    if not frames:
+        return message
+    return f"{frames[-1].filename}, line {frames[-1].lineno}:\n    {frames[-1].line}\n{message}"
+
+
+def file_hash(path: Path) -> str:
+    return _digest_sources(_with_local_imports([path.resolve()]))
+
+
+def code_hash(cls: type) -> str:
+    """Changes with the code of a class, its bases and the files beside them that they import; not with comments."""
+    files, bytecode = [], []
+    for base in cls.__mro__[:-1]:
+        file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
+        if not file.is_file():  # Typed into a notebook.
+            members = vars(base).values()
+            bytecode += [marshal.dumps(each.__code__).hex() for each in members if inspect.isfunction(each)]
+        elif file.parent != _CORE:
+            files.append(file.resolve())
+    return digest(_digest_sources(_with_local_imports(files)), bytecode)
+
+
+def _with_local_imports(paths: Iterable[Path]) -> set[Path]:
+    found: set[Path] = set()
+    waiting = [(path, path.parent) for path in paths]
+    while waiting:
+        path, root = waiting.pop()
+        if path in found or not path.is_file() or path.parent == _CORE:
+            continue
+        found.add(path)
+        for node in ast.walk(_parse(path)):
+            if isinstance(node, ast.Import):
+                stems = [root.joinpath(*alias.name.split(".")) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                home = (path.parents[node.level - 1] if node.level else root).joinpath(
+                    *(node.module or "").split(".")
+                )
+                stems = [home / alias.name for alias in node.names] + ([home] if node.module else [])
+            else:
+                continue
+            waiting += [
+                (file, root) for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py")
+            ]
+    return found
+
+
+def _parse(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes(), str(path))
+    except SyntaxError as error:
+        line = (error.text or "").strip()
+        raise BenchError(f"{path}, line {error.lineno}:\n    {line}\nSyntaxError: {error.msg}") from None
+
+
+def _digest_sources(files: Iterable[Path]) -> str:
+    sources = []
+    for file in files:
+        tree = _parse(file)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = None
+        sources.append(ast.unparse(tree))
+    return digest(sorted(sources))

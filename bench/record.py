@@ -1,0 +1,227 @@
+"""The record: one self-describing JSON file per suite, method and seed. Nothing here imports torch."""
+
+import base64
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError, model_validator
+
+from bench.errors import BenchError, invalid
+from bench.files import write_atomically
+from bench.hashing import digest
+from bench.settings import INCIDENTAL, TUNABLE, Settings
+
+FORMAT = 1
+MAX_EXAMPLES = 100_000_000
+
+
+class NewerFormatError(BenchError):
+    """A record from a later version, which must be neither read nor overwritten."""
+
+
+def _unpack_bits(value: object) -> NDArray[np.bool_]:
+    if not isinstance(value, str):
+        return np.asarray(value, dtype=bool).reshape(-1)
+    count, _, payload = value.partition(":")
+    packed = np.frombuffer(base64.b64decode(payload, validate=True), np.uint8)
+    if len(packed) != (int(count) + 7) // 8:
+        raise ValueError(f"expected {count} packed bits")
+    return np.unpackbits(packed, count=int(count)).astype(bool)
+
+
+def _pack_bits(bits: NDArray[np.bool_]) -> str:
+    return f"{len(bits)}:{base64.b64encode(np.packbits(bits).tobytes()).decode()}"
+
+
+def _unpack_labels(value: object) -> NDArray[np.int64]:
+    if not isinstance(value, str):
+        return np.asarray(value, dtype=np.int64).reshape(-1)
+    try:
+        raw = zlib.decompressobj().decompress(base64.b64decode(value, validate=True), 4 * MAX_EXAMPLES)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    return np.frombuffer(raw, "<u4").astype(np.int64)
+
+
+def _pack_labels(labels: NDArray[np.int64]) -> str:
+    return base64.b64encode(zlib.compress(labels.astype("<u4").tobytes(), 9)).decode()
+
+
+Bits = Annotated[NDArray[np.bool_], PlainValidator(_unpack_bits), PlainSerializer(_pack_bits)]
+Labels = Annotated[NDArray[np.int64], PlainValidator(_unpack_labels), PlainSerializer(_pack_labels)]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Verdicts(_Part):
+    """What one attack did to each test example."""
+
+    threat: Literal["norm", "text"] = "norm"
+    """`norm` perturbs pixels or embeddings within ε. `text` edits the text, and is ranked apart."""
+    right: Bits
+    """Whether the model is right on the attacked input. Robust means right here and on the clean input."""
+    misclassified_attacked: bool = False
+    """Whether examples that are wrong when clean were attacked too; only then is `right` the paper's measure."""
+    seconds: float = 0.0
+    forward_passes: int = 0
+    gradient_passes: int = 0
+    notes: list[str] = []
+    code_hash: str = ""
+
+
+class Paired(_Part):
+    """A fixed adversarial test set, such as AdvGLUE, some of whose rows have a clean original."""
+
+    data_hash: str
+    right: Bits
+    has_original: Bits
+    original_right: Bits
+    kinds: list[str]
+    """The type of each row's perturbation."""
+    code_hash: str = ""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if not len(self.right) == len(self.has_original) == len(self.original_right) == len(self.kinds) > 0:
+            raise ValueError("the paired verdicts differ in length")
+        return self
+
+
+class Flag(_Part):
+    """A finding of the audit."""
+
+    name: str
+    detail: str
+
+
+class Evaluation(_Part):
+    """Per-example verdicts on one model. Every reported number follows from these."""
+
+    class_names: list[str]
+    train_counts: list[int] | None = None
+    labels: Labels
+    clean: Bits
+    attacks: dict[str, Verdicts] = {}
+    paired: dict[str, Paired] = {}
+    flags: list[Flag] = []
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        lengths = {len(self.labels), len(self.clean), *(len(each.right) for each in self.attacks.values())}
+        if len(lengths) > 1 or not len(self.labels):
+            raise ValueError("the verdicts and the labels differ in length")
+        classes = len(self.class_names)
+        if self.labels.max() >= classes or (self.train_counts and len(self.train_counts) != classes):
+            raise ValueError("the labels or training counts do not match the class names")
+        return self
+
+    def robust(self, attack: str) -> NDArray[np.bool_]:
+        return self.clean & self.attacks[attack].right
+
+    def norm_attacks(self) -> list[str]:
+        return [name for name, verdicts in self.attacks.items() if verdicts.threat == "norm"]
+
+    def worst_case(self) -> NDArray[np.bool_] | None:
+        """Which examples survive every norm-bounded attack; None if none was run."""
+        survivors = [self.robust(name) for name in self.norm_attacks()]
+        return np.logical_and.reduce(survivors) if survivors else None
+
+
+class Round(_Part):
+    """One round of training. The accuracies are there on tracked rounds, and decide nothing."""
+
+    round: int
+    loss: float
+    seconds: float
+    bytes_sent: int
+    """From all of the round's clients to the server."""
+    natural: float | None = None
+    robust: float | None = None
+    attacked: float | None = None
+
+
+class Data(_Part):
+    hash: str
+    """Of the source's content, whatever its order or file format."""
+    size: int
+    split_hash: str
+    """Of each client's examples and of the test examples."""
+    client_counts: list[list[int]]
+    """Training examples per client and class."""
+
+
+class Credit(_Part):
+    author: str | None = None
+    paper: str | None = None
+    code: str | None = None
+
+
+class Record(_Part):
+    format: Literal[1] = 1
+    suite: str
+    profile: str
+    method: str
+    seed: int
+    settings: Settings
+    hyperparameters: dict[str, Any]
+    overrides: dict[str, Any]
+    """Where this run differs from the suite. A method's field is keyed `METHOD.FIELD`."""
+    command: list[str]
+    code_hash: str
+    """Of the source of the defence, and of the model if a file defines it."""
+    weights_hash: str
+    data: Data
+    model: dict[str, Any]
+    """Facts about the model, such as its size and, for text, ε as a share of the embedding RMS."""
+    environment: dict[str, str]
+    created: str
+    notes: list[str] = []
+    credit: Credit = Credit()
+    history: list[Round]
+    scores: dict[str, float]
+    """The headline numbers, for readers of the file. Reports compute them again from the verdicts."""
+    evaluation: Evaluation
+
+    @property
+    def protocol(self) -> str:
+        """Records are ranked together only when this is equal."""
+        return protocol_hash(self.suite, self.profile, self.settings, self.data.hash)
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1).encode() + b"\n")
+
+
+def protocol_hash(suite: str, profile: str, settings: Settings, data_hash: str) -> str:
+    return digest(suite, profile, settings.without(TUNABLE | INCIDENTAL | {"data", "test_data"}), data_hash)
+
+
+def load_record(path: Path) -> Record:
+    try:
+        return Record.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise BenchError(f"Cannot read the record {path}: {error}") from None
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["loc"] == ("format",):
+                raise NewerFormatError(
+                    f"{path} has format {problem['input']!r}, and this version reads format {FORMAT}. "
+                    "Upgrade fedrobustbench."
+                ) from None
+        raise invalid(f"The record {path} is damaged", error) from None
+
+
+def record_paths(folder: Path) -> list[Path]:
+    """The records under a runs folder or a leaderboard, or in one run."""
+    return sorted(path for path in folder.rglob("*.json") if _is_record(path, folder))
+
+
+def _is_record(path: Path, folder: Path) -> bool:
+    # A run keeps other JSON too, such as an adapter's configuration, but always in a subfolder.
+    return not any(
+        part.startswith(".") or part in ("checkpoint", "shards") for part in path.relative_to(folder).parts
+    )

@@ -1,0 +1,172 @@
+"""One job, from data to record. Each step first looks for what an earlier attempt saved."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from bench.attack import AnyAttack, Attack
+from bench.data.sources import load_source
+from bench.data.split import Split, make_split
+from bench.defence import Server
+from bench.errors import BenchError
+from bench.evaluation.evaluator import Evaluator, outstanding
+from bench.evaluation.judge import Judge, untouched
+from bench.federation import Federation
+from bench.files import slug
+from bench.hashing import digest
+from bench.models.build import build_model, check_model, default_device
+from bench.models.classifier import Classifier
+from bench.plugins import code_hash
+from bench.progress import Progress
+from bench.record import Record, Round, protocol_hash
+from bench.registry import Registry
+from bench.runs.environment import environment
+from bench.runs.plan import Job
+from bench.runs.store import Store, Trained
+from bench.scores import headline
+from bench.seeding import seeded
+from bench.settings import EVALUATION_ONLY
+
+
+class Run:
+    """Holds a job's data and model once it has used them, so make one for each piece of work."""
+
+    def __init__(
+        self, job: Job, runs: Path, progress: Progress | None = None, split: Split | None = None
+    ) -> None:
+        self.job, self.progress = job, progress or Progress()
+        self.registry = Registry(job.plugins)
+        self.split = split or make_split(load_source(job.settings), job.settings, job.seed)
+        self.protocol = protocol_hash(job.suite, job.profile, job.settings, self.split.data.hash)
+        self.code_hash = digest(code_hash(self.registry.defence_class(job.method)), check_model(job.settings))
+        training = job.settings.without(EVALUATION_ONLY | {"data", "test_data"})
+        key = digest(
+            training, job.hyperparameters, self.code_hash, self.split.data.hash, self.split.data.client_counts
+        )
+        name = f"{slug(job.method)}-{job.profile}-seed{job.seed}-{key[:10]}"
+        self.store = Store(runs / slug(job.suite) / name, self.progress.warn)
+
+    @cached_property
+    def attacks(self) -> dict[str, AnyAttack]:
+        return {name: self.registry.attack(name) for name in self.job.attacks}
+
+    @cached_property
+    def model(self) -> Classifier:
+        with seeded(self.job.seed, "model"):
+            return build_model(self.job.settings, self.split).to(default_device())
+
+    def train(self, on_round: Callable[[Round], None] | None = None) -> Trained:
+        if trained := self.store.load_trained():
+            return trained
+        self.store.sweep()
+        job = self.job
+        defence = self.registry.defence(job.method, job.hyperparameters)
+        federation = Federation(self.model, defence, self.split, job.settings, job.seed)
+        server: Server = federation.start()
+        server, history = self.store.load_state(self.model.device) or (server, [])
+        with self.progress.task("training", job.settings.rounds, server.round) as advance:
+            while server.round < job.settings.rounds:
+                history.append(federation.run_round(server))
+                every = job.settings.track_every
+                if every and (server.round % every == 0 or server.round == job.settings.rounds):
+                    self.model.load_shared(defence.deploy(server))
+                    self._track(history[-1])
+                self.store.save_state(server, history)
+                if on_round:
+                    on_round(history[-1])
+                advance(1)
+        self.model.load_shared(defence.deploy(server))
+        return self.store.save_trained(self.model, history, environment(job.settings.modality))
+
+    def outstanding(self, trained: Trained) -> dict[str, AnyAttack]:
+        """The job's attacks that its record does not have yet."""
+        known = self.store.load_record(self.protocol, trained.weights_hash)
+        return outstanding(self.attacks, known.evaluation if known else None)
+
+    @contextmanager
+    def evaluator(self, trained: Trained) -> Iterator[Evaluator]:
+        """Evaluates the checkpoint on disk, which is what the record's hash names."""
+        settings = self.job.settings
+        self.model.load(self.store.checkpoint)
+        examples = self.model.encode(self.split.test)
+        threat = self.model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
+        folder = self.store.shards(self.protocol, trained.weights_hash)
+        with untouched(self.model):
+            judge = Judge(self.model, threat, examples)
+            yield Evaluator(
+                judge,
+                examples,
+                self.split.class_names,
+                settings,
+                self.job.seed,
+                folder,
+                progress=self.progress,
+            )
+
+    def finish(self, trained: Trained) -> Record:
+        job, known = self.job, self.store.load_record(self.protocol, trained.weights_hash)
+        if known and not outstanding(self.attacks, known.evaluation):
+            return known
+        with self.evaluator(trained) as evaluator:
+            earlier = known.evaluation if known else None
+            evaluation = evaluator.evaluate(self.attacks, self.split.train_counts, earlier)
+        extra = [
+            name for name in (*evaluation.attacks, *evaluation.paired) if name not in job.settings.attacks
+        ]
+        ran = [
+            name for name in job.settings.attacks if name in evaluation.attacks | evaluation.paired
+        ] + extra
+        options = (
+            []
+            if tuple(ran) == job.settings.attacks
+            else [word for name in ran for word in ("--attack", name)]
+        )
+        empty = sum(not len(rows) for rows in self.split.clients)
+        record = Record(
+            suite=job.suite,
+            profile=job.profile,
+            method=job.method,
+            seed=job.seed,
+            settings=job.settings,
+            hyperparameters=job.hyperparameters,
+            overrides=job.overrides,
+            command=[*job.command, *options],
+            code_hash=self.code_hash,
+            weights_hash=trained.weights_hash,
+            data=self.split.data,
+            model=self.model.facts(evaluator.judge.threat),
+            environment=trained.environment,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            notes=[f"{empty} of {len(self.split.clients)} clients hold no examples and take no part."]
+            if empty
+            else [],
+            history=trained.history,
+            scores=headline(evaluation),
+            evaluation=evaluation,
+        )
+        self.store.save_record(record)
+        return record
+
+    def _track(self, entry: Round) -> None:
+        """Accuracy on the first test examples, for training curves."""
+        settings, model = self.job.settings, self.model
+        attack = self.registry.attack(settings.track_attack)
+        if not isinstance(attack, Attack):
+            raise BenchError(
+                f"track_attack must perturb pixels or embeddings, and '{settings.track_attack}' does not."
+            )
+        examples = model.encode(self.split.test[: settings.track_size])
+        with untouched(model), seeded(self.job.seed, "track", entry.round):
+            judge = Judge(model, model.threat(settings.norm, settings.eps, settings.eps_unit), examples)
+            batch, positions = model.batch(examples), torch.arange(len(examples))
+            clean = judge.right(batch, positions)
+            verdicts, _ = judge.attack(
+                attack, batch, clean, positions, misclassified=settings.attack_misclassified
+            )
+        entry.natural = float(clean.numpy().mean())
+        entry.robust = float((clean.numpy() & verdicts.right).mean())
+        entry.attacked = float(verdicts.right.mean()) if verdicts.misclassified_attacked else None

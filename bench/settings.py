@@ -1,0 +1,125 @@
+"""The flat, validated settings of a run."""
+
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def parse_fraction(value: object) -> object:
+    """Reads `8/255` exactly as Python computes 8 / 255."""
+    if not isinstance(value, str):
+        return value
+    try:
+        numerator, slash, denominator = value.partition("/")
+        return float(Fraction(numerator) / Fraction(denominator if slash else 1))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise ValueError("expected a number, or a fraction such as 8/255") from None
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1, le=100_000_000)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_fraction)]
+Radius = Annotated[float, Field(ge=0), BeforeValidator(parse_fraction)]
+Norm = Annotated[Literal["linf", "l2"], BeforeValidator(_lower)]
+
+# A method may tune these and still be ranked with the others.
+TUNABLE = frozenset(
+    {"batch_size", "optimizer", "lr", "schedule", "momentum", "weight_decay", "clip_norm", "averaging"}
+)
+# These change what is logged or how memory is used, and not what is measured.
+INCIDENTAL = frozenset({"track_every", "track_size", "track_attack", "gradient_checkpointing", "shard_size"})
+# Changing these never trains again.
+EVALUATION_ONLY = frozenset({"attacks", "attack_eps", "attack_misclassified", "test_size", "shard_size"})
+
+
+class Settings(BaseModel):
+    """docs/suites.md explains each key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    version: Count = 1
+
+    data: str
+    modality: Literal["image", "text"] = "image"
+    test_data: str | None = None
+    input_columns: tuple[str, ...] | None = None
+    label_column: str | None = None
+    client_column: str | None = None
+    max_examples: Count | None = None
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    split_seed: Annotated[int, Field(ge=0)] = 42
+    rho: Annotated[float, Field(ge=1)] | None = None
+    head_size: Count | None = None
+    class_order: tuple[int, ...] | None = None
+    train_size: Count | None = None
+    split: Literal["test", "validation"] = "test"
+    test_size: Count | None = None
+    balanced_test: bool = False
+
+    clients: Annotated[int, Field(ge=1, le=100_000)] = 5
+    partition: Literal["dirichlet", "capped-dirichlet", "iid"] = "dirichlet"
+    beta: Positive = 0.5
+    min_client_size: Annotated[int, Field(ge=0)] = 1
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    model: str
+    max_length: Count = 256
+    lora_rank: Count = 8
+    lora_alpha: Positive = 32
+    precision: Literal["fp32", "bf16"] = "fp32"
+    gradient_checkpointing: bool = False
+
+    rounds: Annotated[int, Field(ge=1, le=100_000)] = 20
+    local_epochs: Annotated[int, Field(ge=1, le=1000)] = 1
+    batch_size: Count = 64
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: Positive = 0.01
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    clip_norm: Positive | None = None
+    averaging: Literal["weighted", "uniform"] = "weighted"
+    augment: Literal["none", "crop", "crop-flip"] = "none"
+    train_steps: Annotated[int, Field(ge=1, le=1000)] = 10
+    train_step_size: Positive | None = None
+
+    norm: Norm = "linf"
+    eps: Radius
+    eps_unit: Literal["absolute", "rms"] = "absolute"
+    attack_eps: Radius | None = None
+    attacks: Annotated[tuple[str, ...], Field(min_length=1)] = ("fgsm", "pgd-20", "cw", "aa")
+    attack_misclassified: bool = False
+    shard_size: Count = 250
+
+    track_every: Count | None = None
+    track_size: Count = 200
+    track_attack: str = "pgd-10"
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.modality == "text":
+            if self.augment != "none":
+                raise ValueError("augment applies to images only")
+        elif self.eps_unit == "rms":
+            raise ValueError("eps_unit = 'rms' applies to text models only")
+        else:
+            check_pixel_radius(self.norm, max(self.eps, self.evaluation_eps))
+        return self
+
+    @property
+    def evaluation_eps(self) -> float:
+        return self.eps if self.attack_eps is None else self.attack_eps
+
+    def without(self, keys: frozenset[str] = frozenset()) -> dict[str, Any]:
+        """The values that differ from the defaults, so that a new key leaves stored hashes as they are."""
+        return self.model_dump(mode="json", exclude=set(keys), exclude_defaults=True)
+
+
+def check_pixel_radius(norm: str, eps: float) -> None:
+    if norm == "linf" and eps > 1:
+        raise ValueError(f"eps = {eps:g} is more than the pixel range [0, 1]. Did you mean {eps:g}/255?")

@@ -1,0 +1,1 @@
+"""The committed records, one folder per suite. They ship in the wheel."""

@@ -1,0 +1,1 @@
+"""The built-in defences, one per file, written against the public names of `bench`."""

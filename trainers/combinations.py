@@ -1,0 +1,24 @@
+"""Other local losses under FedCART's classifier refinement."""
+
+from .fedmart import FedMART
+from .fedtaet import FedTAET
+from .fedtrades import FedTRADES
+from .refinement import Refinement
+
+
+class MARTFedCART(Refinement, FedMART):
+    """MART on the clients, FedCART's refinement on the server."""
+
+    name = "mart-fedcart"
+
+
+class TAETFedCART(Refinement, FedTAET):
+    """TAET on the clients, FedCART's refinement on the server."""
+
+    name = "taet-fedcart"
+
+
+class TRADESFedCART(Refinement, FedTRADES):
+    """TRADES on the clients, FedCART's refinement on the server."""
+
+    name = "trades-fedcart"

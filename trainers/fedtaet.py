@@ -1,0 +1,33 @@
+"""FedAvg with TAET (Wang et al., 2025)."""
+
+from dataclasses import dataclass
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
+
+from bench import Batch, Classifier, Client, Defence, Share
+
+
+@dataclass
+class FedTAET(Defence):
+    """Clean training first, then a loss that evens out the classes' adversarial losses."""
+
+    name = "fedtaet"
+    clean_share: Share = 0.4
+    mean_weight: NonNegativeFloat = 0.1
+    deviation_weight: NonNegativeFloat = 0.1
+    rare_weight: NonNegativeFloat = 0.1
+
+    def loss(self, model: Classifier, batch: Batch, client: Client) -> Tensor:
+        if client.progress < self.clean_share:
+            return cross_entropy(model(batch.x, batch.mask), batch.y)
+        losses = cross_entropy(model(client.attack(model, batch), batch.mask), batch.y, reduction="none")
+        members = one_hot(batch.y, len(client.counts))
+        by_class = (losses[:, None] * members).sum(0) / members.sum(0).clamp_min(1)
+        mean = by_class.mean()
+        return (
+            self.mean_weight * mean
+            + self.deviation_weight * (by_class - mean).square().mean()
+            + self.rare_weight * (by_class / by_class.sum().clamp_min(1e-12)).square().sum()
+        )
