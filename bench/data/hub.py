@@ -11,26 +11,37 @@ from bench.files import cache_folder
 _PROBE_SECONDS = 5
 
 
-def local_folder(name: str) -> Path | None:
+def data_root() -> Path | None:
     root = os.environ.get("BENCH_DATA")
-    if not root:
-        return None
-    if not Path(root).is_dir():
+    if root and not Path(root).expanduser().is_dir():
         raise BenchError(f"BENCH_DATA is '{root}', which is not a folder.")
-    return Path(root, name) if Path(root, name).is_dir() else None
+    return Path(root).expanduser() if root else None
+
+
+def local_folder(name: str) -> Path | None:
+    root = data_root()
+    return root / name if root and (root / name).is_dir() else None
 
 
 def load_splits(
-    name: str, hub_id: str, config: str | None = None, wanted: Sequence[str] | None = None
+    name: str,
+    hub_id: str,
+    config: str | None = None,
+    wanted: Sequence[str] | None = None,
+    folder: Path | None = None,
 ) -> dict[str, Any]:
     """A data set's splits, as `datasets.Dataset`s."""
-    folder = local_folder(name)
+    folder = folder or local_folder(name)
     if folder is None:
         _require_hub(name, hub_id)
     import datasets
 
     try:
-        splits = datasets.load_dataset(str(folder)) if folder else datasets.load_dataset(hub_id, config)
+        splits = (
+            datasets.load_dataset(str(folder.resolve()), config if _has_configs(folder) else None)
+            if folder
+            else datasets.load_dataset(hub_id, config)
+        )
     except Exception as error:  # datasets raises many unrelated types for one cause.
         cause = str(error.__cause__ or error).strip().split("\n")[0]
         raise (
@@ -40,6 +51,12 @@ def load_splits(
         _marker(hub_id).parent.mkdir(parents=True, exist_ok=True)
         _marker(hub_id).touch()
     return {split: table for split, table in splits.items() if wanted is None or split in wanted}
+
+
+def _has_configs(folder: Path) -> bool:
+    """Whether the folder is a whole copy of a Hub repository, whose card lists its configurations."""
+    card = folder / "README.md"
+    return card.is_file() and b"config_name:" in card.read_bytes()
 
 
 def _marker(hub_id: str) -> Path:

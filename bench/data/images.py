@@ -1,14 +1,16 @@
 """The built-in image data sets, decoded once and cached."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from bench.data.examples import Examples, Source
-from bench.data.hub import load_splits, local_folder
+from bench.data.hub import data_root, load_splits, local_folder
 from bench.data.image_cache import Decoded, cached_images, decode_column, fingerprint
+from bench.data.torchvision_layouts import LAYOUTS
 from bench.errors import BenchError
 from bench.hashing import digest_arrays
 
@@ -28,14 +30,31 @@ IMAGE_SETS = {
     "svhn": ImageSet("ufldl-stanford/svhn", "image", hub_config="cropped_digits"),
 }
 IMAGE_NAMES = ("digits", *IMAGE_SETS)
+SYSTEM_DATA = Path("/usr/share/datasets")
 
 
 def load_image_set(name: str) -> Source:
     if name == "digits":
         return _digits()
+    if files := _published_files(name):
+        return load_published(name, files)
     folder = local_folder(name)
     origin = fingerprint(folder) if folder else IMAGE_SETS[name].hub_id
     return cached_images(f"{name}:{origin}", lambda: _decode(name))
+
+
+def load_published(name: str, files: list[Path]) -> Source:
+    return cached_images(
+        f"{name}:{[fingerprint(file) for file in files]}", lambda: LAYOUTS[name].decode(files)
+    )
+
+
+def _published_files(name: str) -> list[Path] | None:
+    """In BENCH_DATA/NAME, else with BENCH_DATA as a torchvision root, else where Debian installs data sets."""
+    if folder := local_folder(name):
+        return LAYOUTS[name].find(folder, named=True)
+    found = (LAYOUTS[name].find(root, named=False) for root in (data_root(), SYSTEM_DATA) if root)
+    return next(filter(None, found), None)
 
 
 def _decode(name: str) -> Decoded:
