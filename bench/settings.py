@@ -50,6 +50,7 @@ class Settings(BaseModel):
     input_columns: tuple[str, ...] | None = None
     label_column: str | None = None
     client_column: str | None = None
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     max_examples: Count | None = None
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     split_seed: Annotated[int, Field(ge=0)] = 42
@@ -71,6 +72,7 @@ class Settings(BaseModel):
     max_length: Count = 256
     lora_rank: Count = 8
     lora_alpha: Positive = 32
+    lora_targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
     gradient_checkpointing: bool = False
 
