@@ -11,11 +11,15 @@ from rich.console import Console
 _LOG_EVERY_SECONDS = 30
 
 
+def _console(quiet: bool = False) -> Console:
+    return Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+
+
 class Progress:
     """Shows nothing unless `visible`. Away from a terminal, a bar is a line every half minute."""
 
     def __init__(self, visible: bool = False) -> None:
-        self.console = Console(stderr=True, quiet=not visible, markup=False, highlight=False, emoji=False)
+        self.console = _console(quiet=not visible)
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
@@ -29,12 +33,17 @@ class Progress:
             speed_estimate_period=24 * 3600,
             disable=not (visible and self.console.is_terminal),
         )
+        self._warned: set[str] = set()
 
     def say(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)
 
     def warn(self, message: str) -> None:
-        Console(stderr=True, markup=False, highlight=False).print(f"Warning: {message}", soft_wrap=True)
+        """Shown even when nothing else is, and only once."""
+        if message not in self._warned:
+            self._warned.add(message)
+            console = _console() if self.console.quiet else self.console
+            console.print(f"Warning: {message}", soft_wrap=True)
 
     @contextmanager
     def task(self, description: str, total: int, completed: int = 0) -> Iterator[Callable[[int], None]]:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from bench.errors import BenchError
-
 
 def run(
-    suite: Annotated[str | None, typer.Option(help="A suite's name, or a TOML file.")] = None,
+    suite: Annotated[
+        str | None, typer.Option(help="A suite's name, or a TOML file. With --table, it selects cells.")
+    ] = None,
+    table: Annotated[str | None, typer.Option(help="A paper's table: runs all of its cells.")] = None,
     profile: Annotated[
         str | None, typer.Option(help="smoke, small or paper. Default: paper with a GPU, else small.")
     ] = None,
@@ -26,27 +27,46 @@ def run(
     ] = None,
     plugin: Annotated[list[Path] | None, typer.Option(help="A Python file with defences or attacks.")] = None,
     runs: Annotated[Path, typer.Option(help="Where checkpoints and records are kept.")] = Path("runs"),
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes on this machine. Default: one per GPU.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A running Dask scheduler: tcp://HOST:8786.")
+    ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Stream training curves into each run's folder.")
+    ] = False,
 ) -> None:
     """Train and attack. The same command goes on after any interruption."""
-    if suite is None:
-        raise BenchError("Give --suite NAME; `bench list suites` names them.")
-    from bench.progress import Progress
-    from bench.runs.execute import execute
-    from bench.runs.plan import default_profile, parse_assignments, plan
+    try:
+        from bench.progress import Progress
+        from bench.runs.launch import launch
+        from bench.runs.plan import parse_assignments
 
-    progress = Progress(visible=True)
-    if profile is None and (profile := default_profile()) == "small":
-        progress.say("No accelerator was found, so the profile is `small`: a lighter model than the paper's.")
-    jobs = plan(
-        suite,
-        profile,
-        methods=method or (),
-        seeds=seed or (),
-        attacks=attack or (),
-        overrides=parse_assignments(assignments or ()),
-        plugins=plugin or (),
-    )
-    outcome = execute(jobs, runs, progress)
-    for record in outcome.records:
-        print(record.method, record.scores, record.evaluation.flags)
+        outcome = launch(
+            suite=suite,
+            table=table,
+            profile=profile,
+            methods=method or (),
+            attacks=attack or (),
+            seeds=seed or (),
+            overrides=parse_assignments(assignments or ()),
+            plugins=plugin or (),
+            runs=runs,
+            workers=workers,
+            cluster=cluster,
+            tensorboard=tensorboard,
+            progress=Progress(visible=True),
+        )
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. The same command goes on from here.", err=True)
+        raise typer.Exit(130) from None
+    if outcome.records:
+        import bench.report
+
+        if hasattr(bench.report, "after_run"):
+            print(bench.report.after_run(outcome.records, runs, table))
+        else:
+            for record in outcome.records:
+                print(record.method, record.scores, record.evaluation.flags)
     outcome.raise_failures()

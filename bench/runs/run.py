@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from bench.attack import AnyAttack, Attack
+from bench.attack import AnyAttack, Attack, EditAttack
 from bench.data.sources import load_source
 from bench.data.split import Split, make_split
-from bench.defence import Server
+from bench.defence import Defence, Server, Tensors
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
 from bench.evaluation.judge import Judge, untouched
@@ -22,7 +24,7 @@ from bench.models.build import build_model, check_model, default_device
 from bench.models.classifier import Classifier
 from bench.plugins import code_hash
 from bench.progress import Progress
-from bench.record import Record, Round, protocol_hash
+from bench.record import Record, Round, Verdicts, protocol_hash
 from bench.registry import Registry
 from bench.runs.environment import environment
 from bench.runs.plan import Job
@@ -32,11 +34,32 @@ from bench.seeding import seeded
 from bench.settings import EVALUATION_ONLY
 
 
+@dataclass(kw_only=True)
+class _SharedEvaluator(Evaluator):
+    """Computes each shard under its lock, so that no two processes compute the same one."""
+
+    store: Store
+
+    def shard(self, name: str, attack: Attack | EditAttack, index: int) -> Verdicts:
+        assert self.folder
+        with self.store.shard_lock(self.folder, name, code_hash(type(attack)), index):
+            return super().shard(name, attack, index)
+
+
 class Run:
-    """Holds a job's data and model once it has used them, so make one for each piece of work."""
+    """Holds a job's data and model once it has used them, so make one for each piece of work.
+
+    It waits for a step that another process is doing or, without `wait`, raises `filelock.Timeout`.
+    """
 
     def __init__(
-        self, job: Job, runs: Path, progress: Progress | None = None, split: Split | None = None
+        self,
+        job: Job,
+        runs: Path,
+        progress: Progress | None = None,
+        split: Split | None = None,
+        *,
+        wait: bool = True,
     ) -> None:
         self.job, self.progress = job, progress or Progress()
         self.registry = Registry(job.plugins)
@@ -48,11 +71,16 @@ class Run:
             training, job.hyperparameters, self.code_hash, self.split.data.hash, self.split.data.client_counts
         )
         name = f"{slug(job.method)}-{job.profile}-seed{job.seed}-{key[:10]}"
-        self.store = Store(runs / slug(job.suite) / name, self.progress.warn)
-
-    @cached_property
-    def attacks(self) -> dict[str, AnyAttack]:
-        return {name: self.registry.attack(name) for name in self.job.attacks}
+        self.store = Store(runs / slug(job.suite) / name, self.progress.warn, wait)
+        self.attacks = {name: self.registry.attack(name) for name in job.attacks}
+        # Equal in two processes only if they see the same data and code.
+        self.identity = digest(
+            name,
+            self.protocol,
+            self.split.data.split_hash,
+            [code_hash(type(attack)) for attack in self.attacks.values()],
+            version("fedrobustbench"),
+        )
 
     @cached_property
     def model(self) -> Classifier:
@@ -60,27 +88,25 @@ class Run:
             return build_model(self.job.settings, self.split).to(default_device())
 
     def train(self, on_round: Callable[[Round], None] | None = None) -> Trained:
-        if trained := self.store.load_trained():
+        """`on_round` is given every round in order, starting with those of earlier attempts."""
+        if not on_round and (trained := self.store.load_trained()):
             return trained
-        self.store.sweep()
-        job = self.job
-        defence = self.registry.defence(job.method, job.hyperparameters)
-        federation = Federation(self.model, defence, self.split, job.settings, job.seed)
-        server: Server = federation.start()
-        server, history = self.store.load_state(self.model.device) or (server, [])
-        with self.progress.task("training", job.settings.rounds, server.round) as advance:
-            while server.round < job.settings.rounds:
-                history.append(federation.run_round(server))
-                every = job.settings.track_every
-                if every and (server.round % every == 0 or server.round == job.settings.rounds):
-                    self.model.load_shared(defence.deploy(server))
-                    self._track(history[-1])
-                self.store.save_state(server, history)
-                if on_round:
-                    on_round(history[-1])
-                advance(1)
-        self.model.load_shared(defence.deploy(server))
-        return self.store.save_trained(self.model, history, environment(job.settings.modality))
+        with self.store.training_lock():
+            if not (trained := self.store.load_trained()):
+                return self._train(on_round or (lambda entry: None))
+            if on_round:
+                for entry in trained.history:
+                    on_round(entry)
+            return trained
+
+    def finished(self) -> Record | None:
+        """The job's record, if nothing is left to do. It loads no model and takes no lock."""
+        trained = self.store.load_trained()
+        known = self.store.load_record(self.protocol, trained.weights_hash) if trained else None
+        if not known or outstanding(self.attacks, known.evaluation):
+            return None
+        self.store.prune_shards(known)
+        return known
 
     def outstanding(self, trained: Trained) -> dict[str, AnyAttack]:
         """The job's attacks that its record does not have yet."""
@@ -97,7 +123,7 @@ class Run:
         folder = self.store.shards(self.protocol, trained.weights_hash)
         with untouched(self.model):
             judge = Judge(self.model, threat, examples)
-            yield Evaluator(
+            yield _SharedEvaluator(
                 judge,
                 examples,
                 self.split.class_names,
@@ -105,12 +131,21 @@ class Run:
                 self.job.seed,
                 folder,
                 progress=self.progress,
+                store=self.store,
             )
 
     def finish(self, trained: Trained) -> Record:
-        job, known = self.job, self.store.load_record(self.protocol, trained.weights_hash)
-        if known and not outstanding(self.attacks, known.evaluation):
-            return known
+        with self.store.record_lock(self.protocol):
+            known = self.store.load_record(self.protocol, trained.weights_hash)
+            if known and not outstanding(self.attacks, known.evaluation):
+                self.store.prune_shards(known)
+                return known
+            record = self._evaluate(trained, known)
+            self.store.save_record(record)
+            return record
+
+    def _evaluate(self, trained: Trained, known: Record | None) -> Record:
+        job = self.job
         with self.evaluator(trained) as evaluator:
             earlier = known.evaluation if known else None
             evaluation = evaluator.evaluate(self.attacks, self.split.train_counts, earlier)
@@ -126,7 +161,7 @@ class Run:
             else [word for name in ran for word in ("--attack", name)]
         )
         empty = sum(not len(rows) for rows in self.split.clients)
-        record = Record(
+        return Record(
             suite=job.suite,
             profile=job.profile,
             method=job.method,
@@ -148,8 +183,33 @@ class Run:
             scores=headline(evaluation),
             evaluation=evaluation,
         )
-        self.store.save_record(record)
-        return record
+
+    def _train(self, on_round: Callable[[Round], None]) -> Trained:
+        self.store.sweep()
+        job = self.job
+        defence = self.registry.defence(job.method, job.hyperparameters)
+        federation = Federation(self.model, defence, self.split, job.settings, job.seed)
+        server = federation.start()  # Also when resuming: a defence's setup may prepare the model.
+        server, history = self.store.load_state(self.model.device) or (server, [])
+        for entry in history:
+            on_round(entry)
+        with self.progress.task("training", job.settings.rounds, server.round) as advance:
+            while server.round < job.settings.rounds:
+                history.append(federation.run_round(server))
+                server.weights, server.state = _as_if_loaded(server.weights), _as_if_loaded(server.state)
+                every = job.settings.track_every
+                if every and (server.round % every == 0 or server.round == job.settings.rounds):
+                    self._deploy(defence, server)
+                    self._track(history[-1])
+                self.store.save_state(server, history)
+                on_round(history[-1])
+                advance(1)
+        self._deploy(defence, server)
+        return self.store.save_trained(self.model, history, environment(job.settings.modality))
+
+    def _deploy(self, defence: Defence, server: Server) -> None:
+        with seeded(self.job.seed, "deploy", server.round):
+            self.model.load_shared(defence.deploy(server))
 
     def _track(self, entry: Round) -> None:
         """Accuracy on the first test examples, for training curves."""
@@ -170,3 +230,10 @@ class Run:
         entry.natural = float(clean.numpy().mean())
         entry.robust = float((clean.numpy() & verdicts.right).mean())
         entry.attacked = float(verdicts.right.mean()) if verdicts.misclassified_attacked else None
+
+
+def _as_if_loaded(tensors: Tensors) -> Tensors:
+    """Sums round differently in another memory layout, so a run that goes on must match one that resumes."""
+    return {
+        name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()
+    }

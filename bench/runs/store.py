@@ -1,17 +1,18 @@
 """A run's folder: round states, the trained model, shards and records."""
 
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from bench.checkpoint import load_tensors, save_tensors
 from bench.defence import Server
 from bench.errors import BenchError
 from bench.files import PARTIAL, write_atomically
-from bench.hashing import digest_file
+from bench.hashing import digest, digest_file
 from bench.models.classifier import Classifier
 from bench.record import NewerFormatError, Record, Round, load_record
 
@@ -28,13 +29,25 @@ class Trained(BaseModel):
 
 
 class Store:
-    """Reads and writes one run's files. A damaged file is named through `warn`, and then made again."""
+    """Reads and writes one run's files. A damaged file is named through `warn`, and then made again.
 
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self.folder, self._warn = folder, warn
+    The training, each record and each shard have a lock of the operating system's, which ends with its
+    process. Unless `wait` is set, taking one that is held raises `filelock.Timeout`.
+    """
+
+    def __init__(self, folder: Path, warn: Callable[[str], None], wait: bool = True) -> None:
+        self.folder, self._warn, self._timeout = folder, warn, -1 if wait else 0
         self.checkpoint = folder / "checkpoint"
-        self.log = folder / "error.log"
         self._marker = self.checkpoint / "trained.json"
+
+    def training_lock(self) -> BaseFileLock:
+        return FileLock(self.folder / ".lock", timeout=self._timeout)
+
+    def record_lock(self, protocol: str) -> BaseFileLock:
+        return FileLock(self.folder / f".record-{protocol[:8]}.lock", timeout=self._timeout)
+
+    def shard_lock(self, shards: Path, attack: str, code_hash: str, index: int) -> BaseFileLock:
+        return FileLock(shards / f"{digest(attack, code_hash)}-{index}.lock", timeout=self._timeout)
 
     def save_state(self, server: Server, history: list[Round]) -> None:
         """Keeps the round before as well, in case this one's file is damaged later."""
@@ -52,16 +65,9 @@ class Store:
     def load_state(self, device: torch.device) -> tuple[Server, list[Round]] | None:
         for path in reversed(self._states()):
             try:
-                tensors, details = load_tensors(path)
+                return _read_state(path, device)
             except BenchError as error:
                 self._warn(f"{error}. Training goes on from an earlier round.")
-                continue
-            history = _HISTORY.validate_python(details["history"])
-            server = Server({}, {}, len(history))
-            for key in details["order"]:
-                part, _, name = key.partition("/")
-                getattr(server, part)[name] = tensors[key].to(device)
-            return server, history
         return None
 
     def save_trained(self, model: Classifier, history: list[Round], environment: dict[str, str]) -> Trained:
@@ -73,9 +79,9 @@ class Store:
             history=history,
             environment=environment,
         )
-        write_atomically(self._marker, trained.model_dump_json(exclude_none=True).encode())
         for path in self._states()[:-1]:
             path.unlink()
+        write_atomically(self._marker, trained.model_dump_json(exclude_none=True).encode())
         return trained
 
     def load_trained(self) -> Trained | None:
@@ -110,15 +116,52 @@ class Store:
     def shards(self, protocol: str, weights_hash: str) -> Path:
         return self.folder / "shards" / f"{protocol[:8]}-{weights_hash[:16]}"
 
+    def has_shard(self, shards: Path, attack: str, code_hash: str, index: int) -> bool:
+        return any(shards.glob(f"{digest(attack, code_hash)}-{index}-*.json"))
+
+    def log(self, protocol: str) -> Path:
+        return self.folder / f"error-{protocol[:8]}.log"
+
     def save_record(self, record: Record) -> None:
-        record.save(self.record_path(record.protocol))
-        shutil.rmtree(self.shards(record.protocol, record.weights_hash), ignore_errors=True)
-        self.log.unlink(missing_ok=True)
+        """Only the holder of the record's lock may call this."""
+        path = self.record_path(record.protocol)
+        _remove(self.folder, f".{path.name}*{PARTIAL}")
+        record.save(path)
+        self.log(record.protocol).unlink(missing_ok=True)
+        self.prune_shards(record)
+
+    def prune_shards(self, record: Record) -> None:
+        """Removes the shards that the record now holds, and spares those of attacks still under way."""
+        shards = self.shards(record.protocol, record.weights_hash)
+        with suppress(OSError):
+            for name, verdicts in record.evaluation.attacks.items():
+                _remove(shards, f"*{digest(name, verdicts.code_hash)}-*")
+            if all("clean-" in path.name for path in shards.iterdir()):
+                _remove(shards, "*clean-*")
+                shards.rmdir()
 
     def sweep(self) -> None:
-        """Removes what a killed writer left. Only the holder of the run's lock may call this."""
-        for path in (*self.folder.glob(f"*{PARTIAL}"), *self.checkpoint.glob(f"*{PARTIAL}")):
-            path.unlink(missing_ok=True)
+        """Removes what a killed trainer left. Only the holder of the training lock may call this."""
+        _remove(self.folder, f".round-*{PARTIAL}")
+        _remove(self.checkpoint, f"*{PARTIAL}")
 
     def _states(self) -> list[Path]:
         return sorted(self.folder.glob("round-" + "[0-9]" * 6 + ".safetensors"))
+
+
+def _read_state(path: Path, device: torch.device) -> tuple[Server, list[Round]]:
+    tensors, details = load_tensors(path)
+    try:  # The checksum covers the tensors, and not the details.
+        history = _HISTORY.validate_python(details["history"])
+        parts: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "state": {}}
+        for key in details["order"]:
+            part, _, name = key.partition("/")
+            parts[part][name] = tensors[key].to(device)
+    except (KeyError, TypeError, ValidationError) as error:
+        raise BenchError(f"The checkpoint {path} is damaged or is not a round's state") from error
+    return Server(parts["weights"], parts["state"], len(history)), history
+
+
+def _remove(folder: Path, pattern: str) -> None:
+    for path in folder.glob(pattern):
+        path.unlink(missing_ok=True)
