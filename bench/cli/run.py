@@ -62,11 +62,7 @@ def run(
         typer.echo("Interrupted. The same command goes on from here.", err=True)
         raise typer.Exit(130) from None
     if outcome.records:
-        import bench.report
+        from bench.report import after_run
 
-        if hasattr(bench.report, "after_run"):
-            print(bench.report.after_run(outcome.records, runs, table))
-        else:
-            for record in outcome.records:
-                print(record.method, record.scores, record.evaluation.flags)
+        print(after_run(outcome.records, runs, table))
     outcome.raise_failures()

@@ -1,10 +1,11 @@
 """What is checked, merged and announced before any job trains."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bench.attack import PairedAttack
 from bench.data.examples import Source
 from bench.data.sources import load_source
 from bench.data.split import make_split
@@ -65,6 +66,7 @@ def preflight(jobs: Sequence[Job], loader: Loader, where: str) -> list[Planned]:
     firsts: dict[Path, int] = {}
     missing: dict[str, list[str]] = {}
     for indices in by_source.values():
+        paired: set[str] = set()
         try:
             loader.source(jobs[indices[0]])
         except BenchError as error:
@@ -78,8 +80,11 @@ def preflight(jobs: Sequence[Job], loader: Loader, where: str) -> list[Planned]:
                 attacks = tuple(dict.fromkeys((*job.attacks, *run.job.attacks)))
                 run = Run(replace(job, attacks=attacks), loader.runs, loader.progress, run.split)
             planned[first] = _describe(run)
+            if not planned[first].record:
+                for message in _paired_problems(run, paired):
+                    missing.setdefault(message, []).append(run.job.suite)
     if missing:
-        raise _missing_data(missing, [each.job.suite for each in planned.values()])
+        raise _missing_data(missing, [job.suite for job in jobs])
     ordered = [planned[index] for index in sorted(planned)]
     try:
         for each in ordered:
@@ -105,10 +110,22 @@ def _describe(run: Run) -> Planned:
     return Planned(job, run.store.folder, run.identity, run.store.log(run.protocol), run.finished(), summary)
 
 
-def _missing_data(missing: dict[str, list[str]], loaded: list[str]) -> BenchError:
+def _paired_problems(run: Run, tried: set[str]) -> Iterator[str]:
+    """Loads the fixed test sets that some attacks bring, so that a missing one shows before training."""
+    for name, attack in run.attacks.items():
+        if isinstance(attack, PairedAttack) and name not in tried:
+            tried.add(name)
+            try:
+                attack.load(run.job.settings, run.split.class_names)
+            except BenchError as error:
+                yield str(error)
+
+
+def _missing_data(missing: dict[str, list[str]], suites: list[str]) -> BenchError:
+    loaded = [suite for suite in suites if not any(suite in each for each in missing.values())]
     if len(missing) == 1 and not loaded:
         return BenchError(*missing)
-    lines = [f"  {', '.join(dict.fromkeys(suites))}: {message}" for message, suites in missing.items()]
+    lines = [f"  {', '.join(dict.fromkeys(names))}: {message}" for message, names in missing.items()]
     if loaded:
         options = " or ".join(f"--suite {suite}" for suite in dict.fromkeys(loaded))
         lines.append(f"To run only the cells whose data is here, add {options}.")
