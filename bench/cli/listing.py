@@ -45,6 +45,12 @@ def _attacks(plugins: Sequence[Path]) -> Lines:
     return [(name, _summary(cls)) for name, cls in Registry(plugins).attacks.items()]
 
 
+def _tables(plugins: Sequence[Path]) -> Lines:
+    from bench.tables import load_table, table_names
+
+    return [(table.name, f"{table.title} ({table.source})") for table in map(load_table, table_names())]
+
+
 def _summary(cls: type) -> str:
     first_line = inspect.cleandoc(cls.__doc__ or "").split("\n")[0]
     # A dataclass without a docstring is given its signature as one.
@@ -55,4 +61,5 @@ _KINDS: dict[str, Callable[[Sequence[Path]], Lines]] = {
     "suites": _suites,
     "methods": _methods,
     "attacks": _attacks,
+    "tables": _tables,
 }

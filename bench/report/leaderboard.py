@@ -1,0 +1,197 @@
+"""A board's tables: a ranking for each threat, and the breakdown by class group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.report import words
+from bench.report.board import WORST_CASE, Board, Place
+from bench.report.grid import MISSING, Box, Grid, Note, interval, mark_best, number
+from bench.report.row import Key, Row
+from bench.report.significance import LEVEL
+from bench.scores import GROUPS, ROBUST_AVG_COLUMNS
+
+
+@dataclass(frozen=True)
+class _Column:
+    title: tuple[str, ...]
+    key: Key
+    interval: Key | None
+    lowest: bool = False
+    spell_interval: bool = False
+
+
+def board_grids(board: Board, *, site: bool = False) -> list[Grid]:
+    """The site has room for an interval under every value, and for flags and cost in columns."""
+    grids = []
+    for name, places in board.rankings.items():
+        kind = board.attacks.get(name, "norm")
+        if kind == "norm":
+            grids.append(_worst_case(board, places, site))
+        elif kind == "text":
+            grids.append(_text_attack(board, name, places, site))
+        else:
+            grids += _paired(board, name, places, site)
+    grids[0].notes[:0] = [Note(f"{words.setup(board.first)} Accuracies in %.")]
+    grids[0].notes += _row_notes(board, site)
+    if site:
+        _add_flags_and_cost(grids[0], next(iter(board.rankings.values())))
+    return grids + _groups(board, site)
+
+
+def _worst_case(board: Board, places: list[Place], site: bool) -> Grid:
+    attacks = [name for name, kind in board.attacks.items() if kind == "norm"]
+    average = ["robust_avg"] if set(ROBUST_AVG_COLUMNS) <= set(attacks) else []
+    columns = [_accuracy(board, name) for name in ("natural", *attacks, *average)]
+    columns.append(_accuracy(board, WORST_CASE, spell_interval=True))
+    title = "Embedding attacks" if board.first.settings.modality == "text" else "Leaderboard"
+    grid = _ranking(board, title, places, columns, site)
+    notes = ["Worst case: right on the clean input and under every attack. It decides the rank."]
+    if "aa-fast" in attacks:
+        notes.append("aa-fast is a quick screen, and not AutoAttack (AA).")
+    grid.notes[:0] = map(Note, notes)
+    return grid
+
+
+def _text_attack(board: Board, name: str, places: list[Place], site: bool) -> Grid:
+    columns = [
+        _accuracy(board, "natural"),
+        _accuracy(board, name, spell_interval=True),
+        _Column(("ASR ↓",), ("asr", name), None, lowest=True),
+    ]
+    grid = _ranking(board, words.column_title(name), places, columns, site)
+    grid.notes[:0] = [
+        Note("Ranked by accuracy on both texts. ASR: the share of right answers that it breaks.")
+    ]
+    return grid
+
+
+def _paired(board: Board, name: str, places: list[Place], site: bool) -> list[Grid]:
+    def pair(group: tuple[str, ...], *path: str) -> list[_Column]:
+        return [
+            _Column((*group, title), (*path, key), (*path, f"{key}_interval"), key == "asr", True)
+            for title, key in (("Accuracy", "accuracy"), ("ASR ↓", "asr"))
+        ]
+
+    title = words.column_title(name)
+    ranking = _ranking(board, title, places, [_accuracy(board, "natural"), *pair((), "paired", name)], site)
+    note = (
+        f"Ranked by accuracy on {title}. ASR: of the rows whose clean original is answered rightly, "
+        "the share answered wrongly."
+    )
+    ranking.notes[:0] = [Note(note)]
+
+    lines, rules, columns = [], set(), pair(())
+    by_kind = {place: place.row.mean("paired", name, "by_kind") or {} for place in places}
+    for kind in sorted({kind for kinds in by_kind.values() for kind in kinds}):
+        having = [place for place in places if kind in by_kind[place]]
+        columns = pair((), "paired", name, "by_kind", kind)
+        rules.add(len(lines))
+        for place, values in zip(having, _values(having, columns, site), strict=True):
+            n = by_kind[place][kind]["n"]
+            lines.append([Box(kind), _name(place.row), Box(f"{n:g}", n), *values])
+    if not lines:
+        return [ranking]
+    titles = [("Rows",), *_titles(columns, site)]
+    return [
+        ranking,
+        Grid(f"{title} by perturbation", ("Type", "Method"), titles, lines, [], frozenset(rules)),
+    ]
+
+
+def _groups(board: Board, site: bool) -> list[Grid]:
+    """FedCART's group table, with the ranked column beside it."""
+    ranked, places = next(iter(board.rankings.items()))
+    groups = [group for group in GROUPS if any(row.stat("groups", group, "natural") for row in board.rows)]
+    if not groups:
+        return []
+    names = ["natural", *(["pgd-20"] if "pgd-20" in board.attacks else [])]
+    names += [] if board.attacks.get(ranked) == "paired" else [ranked]
+    columns = [
+        _Column(
+            (group.capitalize(), words.column_title(name)),
+            ("groups", group, name),
+            ("group_intervals", group, name),
+        )
+        for group in groups
+        for name in names
+    ]
+    lines = []
+    for place, values in zip(places, _values(places, columns, site), strict=True):
+        worst = place.row.worst_class(names[-1])
+        box = Box(f"{100 * worst[1]:.1f} ({worst[0]})", worst[1]) if worst else Box(MISSING)
+        lines.append([_name(place.row), *values, box])
+    note = (
+        "Classes are grouped by their number of training examples. The worst class is that of the column "
+        f"'{words.column_title(names[-1])}'."
+    )
+    return [
+        Grid("Class groups", ("Method",), [*_titles(columns, site), ("Worst class",)], lines, [Note(note)])
+    ]
+
+
+def _accuracy(board: Board, name: str, *, spell_interval: bool = False) -> _Column:
+    return _Column((words.column_title(name),), board.key(name), ("intervals", name), False, spell_interval)
+
+
+def _ranking(board: Board, title: str, places: list[Place], columns: list[_Column], site: bool) -> Grid:
+    lines = []
+    for place, values in zip(places, _values(places, columns, site), strict=True):
+        rank = Box(f"{place.rank}{' ≈' * place.tied}", place.rank) if place.rank else Box(MISSING)
+        seeds = len(place.row.records)
+        lines.append([rank, _name(place.row), *values, Box(str(seeds), seeds)])
+    tie = f"≈: a paired test cannot tell this row from the one ranked above it (p ≥ {LEVEL})."
+    notes = [Note(tie)] if any(place.tied for place in places) else []
+    return Grid(title, ("Rank", "Method"), [*_titles(columns, site), ("Seeds",)], lines, notes)
+
+
+def _titles(columns: Sequence[_Column], site: bool) -> list[tuple[str, ...]]:
+    titles = []
+    for column in columns:
+        titles += [column.title, *([("95% CI",)] if column.spell_interval and not site else [])]
+    return titles
+
+
+def _values(places: Sequence[Place], columns: Sequence[_Column], site: bool) -> list[list[Box]]:
+    lines: list[list[Box]] = [[] for _ in places]
+    for column in columns:
+        boxes = [number(place.row.stat(*column.key)) for place in places]
+        mark_best([box for box, place in zip(boxes, places, strict=True) if place.rank], lowest=column.lowest)
+        for line, box, place in zip(lines, boxes, places, strict=True):
+            line.append(box)
+            if column.interval and site:
+                box.interval = interval(place.row.mean(*column.interval))
+            elif column.interval and column.spell_interval:
+                line.append(Box(interval(place.row.mean(*column.interval)) or MISSING))
+    return lines
+
+
+def _name(row: Row) -> Box:
+    return Box(f"{row.label} †" if row.shipped else row.label, row=row)
+
+
+def _row_notes(board: Board, site: bool) -> list[Note]:
+    notes = [Note(board.never_ranked)] if board.never_ranked else []
+    if any(len(row.records) > 1 for row in board.rows):
+        notes.append(Note("±: the standard deviation over seeds."))
+    if any(row.shipped for row in board.rows):
+        notes.append(Note("†: shipped with fedrobustbench, and not run in this folder."))
+    for row in (place.row for place in next(iter(board.rankings.values()))):
+        name = _name(row).text
+        if row.missing and not board.never_ranked:
+            where = " in at least one seed" if len(row.records) > 1 else ""
+            notes.append(Note(f"{name} is not ranked: it lacks {', '.join(row.missing)}{where}."))
+        if not site:
+            notes += [Note(f"{name}: {words.flag_title(flag)}. {text}") for flag, text in row.flags.items()]
+        links = words.credit_links(row.credit)
+        if row.credit.author or links:
+            notes.append(Note(f"{name}: by {row.credit.author}" if row.credit.author else f"{name}:", links))
+    return notes
+
+
+def _add_flags_and_cost(grid: Grid, places: Sequence[Place]) -> None:
+    grid.columns = [*grid.columns, ("Training",), ("Sent a round",), ("Audit",)]
+    for line, place in zip(grid.lines, places, strict=True):
+        seconds, sent = place.row.cost["training_seconds"], place.row.cost["bytes_per_round"]
+        flags = [words.flag_title(name) for name in place.row.flags]
+        line += [Box(words.duration(seconds), seconds), Box(words.size(sent), sent)]
+        line.append(Box("; ".join(flags) or "No findings", len(flags), warning=bool(flags)))

@@ -1,0 +1,71 @@
+"""What reports call things."""
+
+from pathlib import PureWindowsPath
+
+from bench.record import Credit, Record
+
+_COLUMNS = {
+    "natural": "Natural",
+    "worst_case": "Worst case",
+    "robust_avg": "Robust AVG",
+    "fgsm": "FGSM",
+    "cw": "CW",
+    "aa": "AA",
+    "square": "Square",
+    "advglue": "AdvGLUE",
+}
+_FLAGS = {"class-collapse": "Collapse onto few classes", "pgd-gap": "PGD overstates robustness"}
+
+
+def column_title(column: str) -> str:
+    steps = column.removeprefix("pgd-")
+    return f"PGD-{steps}" if steps != column and steps.isdigit() else _COLUMNS.get(column, column)
+
+
+def flag_title(name: str) -> str:
+    return _FLAGS.get(name, name.replace("-", " ").capitalize())
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def model_name(record: Record) -> str:
+    """Without the folder of a user's own model."""
+    path = PureWindowsPath(record.settings.model)
+    return path.name if path.root else record.settings.model
+
+
+def threat(record: Record) -> str:
+    settings, eps = record.settings, record.settings.evaluation_eps
+    in_levels = settings.modality == "image" and 0 < eps < 1 and round(eps * 255) / 255 == eps
+    radius = f"{round(eps * 255)}/255" if in_levels else f"{eps:g}"
+    unit = " × the embedding RMS" if settings.eps_unit == "rms" else ""
+    return f"{'L∞' if settings.norm == 'linf' else 'L2'} ε = {radius}{unit}"
+
+
+def setup(record: Record) -> str:
+    settings = record.settings
+    return (
+        f"Model {model_name(record)}, {count(settings.rounds, 'round')}, "
+        f"{count(len(record.data.client_counts), 'client')}; {threat(record)}; "
+        f"{count(len(record.evaluation.labels), f'{settings.split} example')}."
+    )
+
+
+def credit_links(credit: Credit) -> tuple[tuple[str, str], ...]:
+    """Only web addresses become links."""
+    given = (("paper", credit.paper), ("code", credit.code))
+    return tuple(
+        (name, url) for name, url in given if url and url.lower().startswith(("https://", "http://"))
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def size(bytes_: float) -> str:
+    return f"{bytes_ / 1e6:,.1f} MB" if bytes_ >= 1e6 else f"{bytes_ / 1e3:.0f} kB"
