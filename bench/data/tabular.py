@@ -2,20 +2,32 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
 from bench.data.examples import Examples, Source, Text
 from bench.data.hub import load_splits, local_folder
 from bench.data.tabular_files import Table, from_dataset, is_table, read_table
+from bench.data.text_sets import TEXT_SETS
 from bench.data.user_labels import Column, check_trainable, encode_labels, encode_owners
 from bench.errors import BenchError
 from bench.settings import Settings
 
 T = TypeVar("T")
 
-LABEL_NAMES = ("label", "labels", "class", "category", "target", "fine_label", "sentiment", "y")
+LABEL_NAMES = (
+    "label",
+    "labels",
+    "class",
+    "category",
+    "target",
+    "fine_label",
+    "condition_label",
+    "sentiment",
+    "y",
+)
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "validation", "validation_matched", "valid", "val", "dev")
 _TEXT_NAMES = (
@@ -66,7 +78,7 @@ def train_and_test(origin: str, splits: Mapping[str, T]) -> list[T]:
     return list(splits.values())
 
 
-def locate(data: str) -> Path | None:
+def locate(data: str, built_in: Sequence[str] = ()) -> Path | None:
     """The file or folder that `data` names, here or under BENCH_DATA. None if it is a Hub id."""
     path = Path(data).expanduser()
     if path.exists():
@@ -75,13 +87,16 @@ def locate(data: str) -> Path | None:
         return folder
     if _HUB_ID.fullmatch(data) and not is_table(path) and path.suffix.lower() != ".npz":
         return None
-    raise BenchError(
-        f"There is no file or folder '{data}', and it is neither a built-in data set nor a Hub id such as org/name."
-    )
+    close = get_close_matches(data.lower(), built_in, n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    raise BenchError(f"There is no file, folder or built-in data set '{data}', and it is no Hub id.{hint}")
 
 
 def open_tables(data: str, settings: Settings) -> list[Table]:
-    path, names = locate(data), [settings.label_column] if settings.label_column else LABEL_NAMES
+    path, names = (
+        locate(data, list(TEXT_SETS)),
+        [settings.label_column] if settings.label_column else LABEL_NAMES,
+    )
     if path and path.is_file():
         splits = {"train": read_table(path, names)}
     elif path and (files := _split_files(path)):
@@ -128,10 +143,12 @@ def _split_files(folder: Path) -> dict[str, Path]:
     if any(name.startswith(("train-", "test-")) for name in files):
         return {}
     named = {name: file for name, file in files.items() if name in TRAIN_NAMES + TEST_NAMES}
+    if "metadata" in files:
+        return {"train": files["metadata"]}
     return named or (files if len(files) == 1 else {})
 
 
-def _is_withheld(split: str, table: Table, label_names: list[str] | tuple[str, ...]) -> bool:
+def _is_withheld(split: str, table: Table, label_names: Sequence[str]) -> bool:
     name = table.find(label_names)
     return split == "test" and (name is None or all(each in (-1, "-1") for each in table.values(name)))
 

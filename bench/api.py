@@ -1,0 +1,195 @@
+"""The Python API: evaluate a model, train and attack defences, and report. docs/api.md has examples."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from bench.errors import BenchError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+    from torch import Tensor, nn
+
+    from bench.attack import AnyAttack
+    from bench.defence import Defence
+    from bench.evaluation.result import Result
+    from bench.record import Record
+    from bench.registry import Plugin
+
+
+def evaluate(
+    model: "nn.Module",
+    x: "Tensor | NDArray[Any] | Sequence[str] | Sequence[tuple[str, str]]",
+    y: "Tensor | ArrayLike",
+    *,
+    eps: float | str,
+    norm: Literal["linf", "l2"] = "linf",
+    attacks: "Sequence[str | type[AnyAttack]]" = (),
+    limit: int | None = None,
+    class_names: Sequence[str] | None = None,
+    sweep: Sequence[float | str] = (),
+    save: str | Path | None = None,
+    sheet: str | Path | None = None,
+    plot: str | Path | None = None,
+    tokenizer: Any = None,
+    max_length: int = 256,
+    eps_unit: Literal["absolute", "rms"] = "absolute",
+    plugins: Sequence[str | Path] = (),
+    seed: int = 0,
+    verbose: bool = False,
+) -> "Result":
+    """Attacks and audits a classifier, on its own device, and leaves it as it was.
+
+    `x` holds images as the model takes them, in [0, 1] or as uint8, or texts if there is a `tokenizer`.
+    `y` holds the indices of the model's outputs, or names from `class_names`. The other arguments are the
+    options of `bench eval`. Bad input raises BenchError.
+    """
+    from bench.data.user_images import ImageSplit
+    from bench.data.user_labels import Column
+    from bench.data.user_pixels import label_values, pixels_in_memory
+    from bench.evaluation.standalone import TEXT_ATTACKS, assess, make_request, make_settings
+    from bench.evaluation.subjects import image_subject, text_subject
+    from bench.models.user_classifier import borrowed
+    from bench.progress import Progress
+
+    is_text = tokenizer is not None
+    settings = make_settings(
+        data="x",
+        model=type(model).__name__,
+        modality="text" if is_text else "image",
+        attacks=TEXT_ATTACKS if is_text else None,
+        eps=eps,
+        norm=norm,
+        eps_unit=eps_unit,
+        max_length=max_length,
+    )
+    names, classes = _names_and_classes(attacks)
+    files = {"save": save, "sheet": sheet, "plot": plot}
+    request = make_request(settings, names, [*_paths(plugins), *classes], seed, _several(sweep), files)
+    model_classes = None if class_names is None else [str(name) for name in class_names]
+
+    def labels(size: int) -> Column:
+        return Column(label_values("y", y, size), lambda row: f"y[{row}]")
+
+    with ExitStack() as stack:
+        if is_text:
+            from bench.models.text import wrap_text_model
+
+            texts = _texts(x)
+            stack.enter_context(borrowed(model, copy_weights=False))
+            subject = text_subject(
+                lambda order: wrap_text_model(model, tokenizer, order, max_length),
+                texts,
+                labels(len(texts)),
+                model_classes,
+                limit,
+                "x",
+            )
+        else:
+            if isinstance(x, list | tuple) and x and isinstance(x[0], str | tuple):
+                raise BenchError("x must hold images. For texts, pass the model's tokenizer as well.")
+            pixels = pixels_in_memory("x", x)
+            split = ImageSplit(pixels, labels(pixels.size))
+            subject = stack.enter_context(image_subject(model, split, model_classes, limit, sure=True))
+        return assess(subject, request, Progress(verbose))
+
+
+def run(
+    suite: str | Path | None = None,
+    methods: "Sequence[str | type[Defence]]" = (),
+    *,
+    table: str | None = None,
+    profile: Literal["smoke", "small", "paper"] | None = None,
+    attacks: "Sequence[str | type[AnyAttack]]" = (),
+    seeds: Sequence[int] = (),
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Sequence[str | Path] = (),
+    runs: str | Path = "runs",
+    workers: int = 1,
+    cluster: str | None = None,
+    verbose: bool = True,
+) -> "list[Record]":
+    """Trains and attacks as `bench run` does, and returns a record for each seed and method.
+
+    `methods` and `attacks` take names or classes, and `overrides` what `--set` takes. Finished work is not
+    repeated. If a run fails, the others go on, and a BenchError then names it.
+    """
+    from bench.progress import Progress
+    from bench.runs.launch import launch
+
+    method_names, defence_classes = _names_and_classes(methods)
+    attack_names, attack_classes = _names_and_classes(attacks)
+    outcome = launch(
+        suite=None if suite is None else str(suite),
+        table=table,
+        profile=profile,
+        methods=method_names,
+        attacks=attack_names,
+        seeds=_several(seeds),
+        overrides=overrides,
+        plugins=[*_paths(plugins), *defence_classes, *attack_classes],
+        runs=Path(runs),
+        workers=workers,
+        cluster=cluster,
+        progress=Progress(verbose),
+    )
+    outcome.raise_failures()
+    return outcome.records
+
+
+def results(records: "str | Path | Sequence[Record]" = "runs") -> list[dict[str, Any]]:
+    """The rows of `bench report --format json`, for a folder of runs or for what `run` returned."""
+    import json
+
+    from bench import report
+
+    if isinstance(records, str | Path):
+        rows: list[dict[str, Any]] = json.loads(report.render(Path(records), format="json"))
+        return rows
+    return report.rows(list(records))
+
+
+def render(
+    runs: str | Path = "runs",
+    *,
+    suite: str | None = None,
+    table: str | None = None,
+    profile: str | None = None,
+    format: Literal["terminal", "markdown", "latex", "csv", "json", "html"] = "terminal",
+    out: str | Path | None = None,
+) -> str:
+    """What `bench report` prints. With `out`, it writes the tables, figures or site to that folder."""
+    from bench import report
+
+    folder = None if out is None else Path(out)
+    return report.render(Path(runs), suite=suite, table=table, profile=profile, format=format, out=folder)
+
+
+def _several(values: Any) -> list[Any]:
+    """One name must not be read as a sequence of letters."""
+    return [values] if isinstance(values, str | Path | type | int | float) else list(values)
+
+
+def _paths(plugins: Sequence[str | Path]) -> "list[Plugin]":
+    return [Path(each) for each in _several(plugins)]
+
+
+def _names_and_classes(given: Sequence[Any]) -> tuple[list[str], list[type]]:
+    names, classes = [], []
+    for each in _several(given):
+        if not isinstance(each, str):
+            if not isinstance(each, type) or "name" not in vars(each):
+                raise BenchError(
+                    f'{each!r} must be a name, or a class with its own name = "...". Set its fields in overrides.'
+                )
+            classes.append(each)
+        names.append(each if isinstance(each, str) else vars(each)["name"])
+    return names, classes
+
+
+def _texts(x: Any) -> list[tuple[str, ...]]:
+    texts = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in _several(x)]
+    if not texts or not all(isinstance(field, str) for text in texts for field in text):
+        raise BenchError("With a tokenizer, x must be a list of texts, or of pairs of texts.")
+    return texts
