@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from bench.errors import BenchError
 
@@ -78,10 +78,13 @@ def evaluate(
 
             texts = _texts(x)
             stack.enter_context(borrowed(model, copy_weights=False))
+            column = labels(len(texts))
+            if model_classes is None and hasattr(model, "config") and not isinstance(column.values[0], str):
+                model_classes = [str(index) for index in range(cast("Any", model).config.num_labels)]
             subject = text_subject(
                 lambda order: wrap_text_model(model, tokenizer, order, max_length),
                 texts,
-                labels(len(texts)),
+                column,
                 model_classes,
                 limit,
                 "x",

@@ -140,7 +140,7 @@ def _svhn(files: Sequence[Path]) -> Decoded:
     def read(path: Path) -> Part:
         try:
             content = loadmat(path, variable_names=["X", "y"])
-        except (MatReadError, NotImplementedError) as error:
+        except (MatReadError, NotImplementedError, IndexError, OSError, ValueError) as error:
             raise ValueError(f"{path.name}: {error}") from error
         labels = content["y"].reshape(-1).astype(np.int64)
         return content["X"].transpose(3, 2, 0, 1), np.where(labels == 10, 0, labels)

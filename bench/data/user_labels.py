@@ -63,7 +63,7 @@ def encode_labels(columns: Sequence[Column]) -> tuple[list[Indices], list[str]]:
 
 
 def encode_owners(column: Column) -> Indices:
-    return _number([_spell(column, "client")], ())[0][0]
+    return _number([[name.casefold() for name in _spell(column, "client")]], ())[0][0]
 
 
 def check_trainable(data: str, labels: Indices, class_names: Sequence[str]) -> None:
