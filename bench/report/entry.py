@@ -11,6 +11,7 @@ from bench.report.board import Board, Place
 from bench.report.grid import interval, number
 from bench.report.row import Row, assignments
 from bench.report.sheet import curve, tracked_size
+from bench.settings import TUNABLE
 
 _MOST_CLIENTS = 50
 _MOST_POINTS = 200
@@ -59,7 +60,9 @@ def entry_facts(board: Board, place: Place) -> dict[str, Any]:
         "notes": list(dict.fromkeys([*(note for r in row.records for note in r.notes), *attack_notes])),
         "details": {
             "Hyperparameters": ", ".join(assignments(first.hyperparameters)) or "none",
-            "Optimiser": f"{first.settings.optimizer}, lr {first.settings.lr:g}, batch {first.settings.batch_size}",
+            "Training": ", ".join(
+                assignments({key: getattr(first.settings, key) for key in sorted(TUNABLE)})
+            ),
             "Training time": words.duration(row.cost["training_seconds"]),
             "Sent a round": words.size(row.cost["bytes_per_round"]),
             "Model": ", ".join(assignments(first.model)),

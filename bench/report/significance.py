@@ -22,7 +22,8 @@ def paired_p_value(first: NDArray[np.float64], second: NDArray[np.float64]) -> f
         wins = int((differences > 0).sum())
         p = 2 * _fair_coin_tail(min(wins, len(differences) - wins), len(differences))
     else:
-        p = math.erfc(abs(differences.sum()) / math.sqrt(2 * np.square(differences).sum()))
+        corrected = max(0, abs(differences.sum()) - np.abs(differences).min())  # For continuity.
+        p = math.erfc(corrected / math.sqrt(2 * np.square(differences).sum()))
     # Rounded, so that committed reports do not depend on a machine's last digit.
     return float(f"{min(1.0, p):.6g}")
 
