@@ -28,7 +28,7 @@ class AutoAttack(Attack):
             size = target.slicer.size
             try:
                 with warnings_as_notes("auto-attack", target.notes):
-                    adversary = _adversary(target, batch.x.device)
+                    adversary = _adversary(target, batch.x)
                     adversarial: Tensor = adversary.run_standard_evaluation(
                         batch.x.float().contiguous(), batch.y, batch_size=_SLICES_PER_BATCH * size
                     )[0]
@@ -39,12 +39,16 @@ class AutoAttack(Attack):
                 target.slicer.size = size // 2
 
 
-def _adversary(target: Target, device: torch.device) -> Any:
+def square_fits(target: Target, x: Tensor) -> bool:
+    return x.ndim == 4 and (target.threat.norm == "linf" or min(x.shape[2:]) >= 5)
+
+
+def _adversary(target: Target, x: Tensor) -> Any:
     import pyautoattack
 
     norm, eps = NORMS[target.threat.norm], target.threat.eps
     adversary = pyautoattack.AutoAttack(
-        PlainModel(target), norm=norm, eps=eps, seed=draw_seed(), device=device
+        PlainModel(target), norm=norm, eps=eps, seed=draw_seed(), device=x.device
     )
     apgd_t = adversary.apgd_targeted
     if target.classes <= _TARGETS:
@@ -59,6 +63,9 @@ def _adversary(target: Target, device: torch.device) -> Any:
         target.notes.append(
             "Targeted DLR needs four classes, so APGD-T raises its numerator, the logit difference."
         )
+    if not square_fits(target, x):
+        adversary.attacks_to_run.remove("square")
+        target.notes.append("Square in L2 needs images of 5×5 pixels or more, and is left out.")
     if target.random:
         adversary.attacks_to_run = ["apgd-ce", "apgd-t"]
         target.notes.append(

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from bench import Attack, Batch, Target, margin
 
-from .autoattack import NORMS
+from .autoattack import NORMS, square_fits
 from .library import PlainModel, draw_seed
 
 
 @dataclass
 class Square(Attack):
-    """Square (Andriushchenko et al., 2020) on images, and a random search over tokens on embeddings."""
+    """Square (Andriushchenko et al., 2020) on images, and a plain random search on embeddings."""
 
     name = "square"
     queries: int = 5000
@@ -22,9 +22,10 @@ class Square(Attack):
         if target.threat.eps == 0:
             return batch.x
         with torch.no_grad():
-            return self._on_images(target, batch) if batch.x.ndim == 4 else self._on_tokens(target, batch)
+            search = self._squares if square_fits(target, batch.x) else self._corners
+            return search(target, batch)
 
-    def _on_images(self, target: Target, batch: Batch) -> Tensor:
+    def _squares(self, target: Target, batch: Batch) -> Tensor:
         from pyautoattack.square import SquareAttack
 
         square = SquareAttack(
@@ -39,7 +40,7 @@ class Square(Attack):
         adversarial: Tensor = square.perturb(batch.x.float().contiguous(), batch.y)
         return adversarial
 
-    def _on_tokens(self, target: Target, batch: Batch) -> Tensor:
+    def _corners(self, target: Target, batch: Batch) -> Tensor:
         """Each query draws a new corner of the ball for a shrinking share of the values, and keeps what helps."""
         threat, x = target.threat, batch.x
         signs = torch.zeros_like(x)

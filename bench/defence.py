@@ -79,7 +79,7 @@ class Client:
 
 @dataclass(frozen=True)
 class Update:
-    """What one client sends. `weights` lasts only until the next update is drawn: copy it to keep it."""
+    """What one client sends."""
 
     client: int
     weight: float

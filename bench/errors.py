@@ -12,7 +12,8 @@ class BenchError(Exception):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BenchError:
     choices = sorted(known)
-    close = get_close_matches(name.lower(), choices, n=1)
+    lowered = {choice.lower(): choice for choice in choices}
+    close = [lowered[match] for match in get_close_matches(name.lower(), lowered, n=1)]
     hint = f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices) or 'none'}."
     return BenchError(f"Unknown {kind} '{name}'. {hint}")
 

@@ -10,7 +10,7 @@ import torch
 
 from bench.data.augment import crop_and_flip
 from bench.data.split import Split
-from bench.defence import Client, Defence, Server, Update
+from bench.defence import Client, Defence, Server, Tensors, Update
 from bench.errors import BenchError
 from bench.hashing import derive_seed
 from bench.models.classifier import Classifier, eval_mode
@@ -35,7 +35,7 @@ class Federation:
             self.slicer = slicer_for(model, model.batch(self.examples[:4]))
 
     def start(self) -> Server:
-        server = Server({name: tensor.clone() for name, tensor in self.model.shared().items()})
+        server = Server(self._weights())
         with seeded(self.seed, "setup"):
             self.defence.setup(self.model, server)
         return server
@@ -99,7 +99,10 @@ class Federation:
         if not math.isfinite(loss):
             raise self._diverged(f"the loss of client {index}", server.round)
         weight = len(examples) if self.settings.averaging == "weighted" else 1
-        return Update(index, weight, loss, self.model.shared(), message)
+        return Update(index, weight, loss, self._weights(), message)
+
+    def _weights(self) -> Tensors:
+        return {name: tensor.clone() for name, tensor in self.model.shared().items()}
 
     def _train(self, client: Client) -> float:
         model, settings = self.model.train(), self.settings

@@ -1,11 +1,14 @@
 """Loading users' Python files, hashing their code, and pointing at their line when they fail."""
 
 import ast
+import importlib.util
 import inspect
 import marshal
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -14,6 +17,8 @@ from bench.hashing import digest
 
 _CORE = Path(__file__).parent
 _loaded: dict[Path, tuple[str, ModuleType]] = {}
+_imported: set[str] = set()
+_added_folders: set[str] = set()
 
 
 def load_file(path: Path) -> ModuleType:
@@ -21,19 +26,19 @@ def load_file(path: Path) -> ModuleType:
     path = path.resolve()
     if not path.is_file():
         raise BenchError(f"There is no file {path}.")
-    files = _with_local_imports([path])
+    files = with_local_imports([path])
     version = _digest_sources(files)
     if path in _loaded:
         if _loaded[path][0] == version:
             return _loaded[path][1]
-        for name, stale in list(sys.modules.items()):
-            if Path(vars(stale).get("__file__") or "") in files:
-                del sys.modules[name]
+        _forget(set(map(str, files)))
+    _imported.update(map(str, files))
     module = ModuleType(f"bench_plugin_{digest(str(path))}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+        _added_folders.add(str(path.parent))
     _loaded[path] = ("", module)
     try:
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
@@ -43,22 +48,41 @@ def load_file(path: Path) -> ModuleType:
     return module
 
 
+def unload() -> None:
+    """Forgets users' files, so that a long-lived process cannot take one project's module for another's."""
+    _forget(_imported)
+    sys.path[:] = [entry for entry in sys.path if entry not in _added_folders]
+    for remembered in (_loaded, _imported, _added_folders):
+        remembered.clear()
+
+
+def _forget(files: set[str]) -> None:
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") in files:
+            del sys.modules[name]
+    # Cached bytecode is matched by size and whole seconds, so a quick edit could go unseen.
+    for file in files:
+        with suppress(OSError):
+            Path(importlib.util.cache_from_source(file)).unlink()
+    importlib.invalidate_caches()
+
+
 def describe(error: BaseException) -> str:
     """One message for any failure. If a user's file is involved, it quotes the innermost line of theirs."""
     if isinstance(error, BenchError):
         return str(error)
     message = f"{type(error).__name__}: {error}"
-    theirs = _with_local_imports(_loaded)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in theirs]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _imported]
     if not frames:
         return message
     return f"{frames[-1].filename}, line {frames[-1].lineno}:\n    {frames[-1].line}\n{message}"
 
 
 def file_hash(path: Path) -> str:
-    return _digest_sources(_with_local_imports([path.resolve()]))
+    return _digest_sources(with_local_imports([path.resolve()]))
 
 
+@cache
 def code_hash(cls: type) -> str:
     """Changes with the code of a class, its bases and the files beside them that they import; not with comments."""
     files, bytecode = [], []
@@ -69,10 +93,10 @@ def code_hash(cls: type) -> str:
             bytecode += [marshal.dumps(each.__code__).hex() for each in members if inspect.isfunction(each)]
         elif file.parent != _CORE:
             files.append(file.resolve())
-    return digest(_digest_sources(_with_local_imports(files)), bytecode)
+    return digest(_digest_sources(with_local_imports(files)), bytecode)
 
 
-def _with_local_imports(paths: Iterable[Path]) -> set[Path]:
+def with_local_imports(paths: Iterable[Path]) -> set[Path]:
     found: set[Path] = set()
     waiting = [(path, path.parent) for path in paths]
     while waiting:
@@ -90,6 +114,7 @@ def _with_local_imports(paths: Iterable[Path]) -> set[Path]:
                 stems = [home / alias.name for alias in node.names] + ([home] if node.module else [])
             else:
                 continue
+            stems += [package for stem in stems for package in stem.parents if root in package.parents]
             waiting += [
                 (file, root) for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py")
             ]

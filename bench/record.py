@@ -1,6 +1,7 @@
 """The record: one self-describing JSON file per suite, method and seed. Nothing here imports torch."""
 
 import base64
+import os
 import zlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -217,11 +218,11 @@ def load_record(path: Path) -> Record:
 
 def record_paths(folder: Path) -> list[Path]:
     """The records under a runs folder or a leaderboard, or in one run."""
-    return sorted(path for path in folder.rglob("*.json") if _is_record(path, folder))
-
-
-def _is_record(path: Path, folder: Path) -> bool:
-    # A run keeps other JSON too, such as an adapter's configuration, but always in a subfolder.
-    return not any(
-        part.startswith(".") or part in ("checkpoint", "shards") for part in path.relative_to(folder).parts
-    )
+    found = []
+    # os.walk passes over a folder that a running command removes; Path.rglob raises.
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [
+            name for name in folders if not name.startswith(".") and name not in ("checkpoint", "shards")
+        ]
+        found += [Path(parent, name) for name in files if name.endswith(".json") and not name.startswith(".")]
+    return sorted(found)

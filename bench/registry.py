@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,9 +52,13 @@ class Registry:
         for key in hyperparameters.keys() - fields:
             raise unknown(f"field of {name}", key, fields)
         try:
-            return TypeAdapter(self.defence_class(name)).validate_python(dict(hyperparameters))
+            defence = TypeAdapter(self.defence_class(name)).validate_python(dict(hyperparameters))
         except ValidationError as error:
             raise invalid(f"Method '{name}'", error) from None
+        for key, value in vars(defence).items():
+            if key in fields and isinstance(value, float) and not math.isfinite(value):
+                raise BenchError(f"Method '{name}': {key} = {value}: expected a finite number")
+        return defence
 
     def hyperparameters(self, defence: Defence) -> dict[str, Any]:
         values = TypeAdapter(type(defence)).dump_python(defence, mode="json")
@@ -66,6 +71,10 @@ class Registry:
             prefix = _PLACEHOLDER.sub("", pattern)
             if prefix != pattern and name.startswith(prefix) and name != prefix:
                 return cls(name.removeprefix(prefix))
+        # AutoAttack and its like are often asked for by their full name.
+        spelled_out = {cls.__name__.lower(): pattern for pattern, cls in self.attacks.items()}
+        if name.lower() in spelled_out:
+            raise BenchError(f"Unknown attack '{name}'. Did you mean '{spelled_out[name.lower()]}'?")
         raise unknown("attack", name, self.attacks)
 
 

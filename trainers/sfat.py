@@ -1,7 +1,7 @@
 """SFAT (Zhu et al., 2023)."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
@@ -23,9 +23,7 @@ class SFAT(FedPGD):
         for update in updates:
             average.add(update.weights, update.weight)
             if best is None or update.loss < best.loss:
-                best = replace(
-                    update, weights={name: tensor.clone() for name, tensor in update.weights.items()}
-                )
+                best = update
         if best is not None:
             average.add(best.weights, (self.boost - 1) * best.weight)
         server.weights = average.result()

@@ -75,3 +75,5 @@ class Source:
     hash: str
     owners: NDArray[np.int64] | None = None
     """Each training example's client, where the data says."""
+    notes: tuple[str, ...] = ()
+    """What the record should say, such as how many repeated texts were left out."""

@@ -25,6 +25,7 @@ class Split:
     """Ordered so that any prefix has the classes of the whole."""
     class_names: list[str]
     data: Data
+    notes: tuple[str, ...] = ()
 
     @property
     def train_counts(self) -> list[int]:
@@ -69,7 +70,9 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         split_hash=digest_arrays(*(train_rows[rows] for rows in clients), test_rows),
         client_counts=[np.bincount(labels[train_rows[rows]], minlength=classes).tolist() for rows in clients],
     )
-    return Split(source.train[train_rows], clients, held_from[test_rows], source.class_names, data)
+    return Split(
+        source.train[train_rows], clients, held_from[test_rows], source.class_names, data, source.notes
+    )
 
 
 def _take(groups: list[Indices], counts: list[int]) -> tuple[list[Indices], list[Indices]]:

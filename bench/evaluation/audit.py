@@ -20,7 +20,6 @@ from bench.threat import Threat, gradient_of
 # Examples and black-box queries. A language model's pass is dear, and random search does little on embeddings.
 _IMAGE_PROBE, _TEXT_PROBE = (32, 128), (12, 8)
 _SYMPTOM_SHARE = 0.1
-_LARGE_GAP = 0.05
 
 
 def audit_model(
@@ -89,17 +88,18 @@ def audit_verdicts(
     if wilson(int(evaluation.clean.sum()), n)[1] < 0.5 / len(evaluation.class_names):
         found["below-chance"] = f"Accuracy is {natural:.1%}, far below chance. Check the order of the labels."
     pgd = [float(evaluation.robust(name).mean()) for name in evaluation.attacks if name.startswith("pgd-")]
-    if (
-        pgd
-        and (worst := evaluation.worst_case()) is not None
-        and min(pgd) - worst.mean() > max(_LARGE_GAP, 2 / n)
-    ):
+    if pgd and (worst := evaluation.worst_case()) is not None and _is_large_gap(min(pgd), worst.mean(), n):
         found["pgd-gap"] = f"PGD leaves {min(pgd):.1%}, but only {worst.mean():.1%} survive every attack."
     return [Flag(name=name, detail=detail) for name, detail in found.items()]
 
 
 def _is_many(count: int, among: int) -> bool:
     return count >= max(2, _SYMPTOM_SHARE * among)
+
+
+def _is_large_gap(pgd: float, worst: float, n: int) -> bool:
+    """A quarter of PGD's figure, held between 5 and 12 points. Sound models lose less to stronger attacks."""
+    return pgd - worst > max(min(max(pgd / 4, 0.05), 0.12), 2 / n)
 
 
 def _flat_examples(judge: Judge, batch: Batch) -> int:

@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from bench.data.examples import Batch
 from bench.losses import margin
+from bench.models.stem import StemConv2d, is_stem
 from bench.threat import gradient_of
 
 _RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "relu_")
@@ -20,10 +21,17 @@ class _ChannelsLast(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for module in filter(is_stem, self.model.modules()):
+            module.__class__ = StemConv2d
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         logits: Tensor = self.model(x.contiguous(memory_format=torch.channels_last), mask)
         return logits
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, StemConv2d) or super().is_leaf_module(m, module_qualified_name)
 
 
 def rewritten(model: nn.Module, probe: Batch) -> nn.Module | None:
@@ -60,7 +68,7 @@ def _simplify_children(module: nn.Module) -> nn.Module:
         if next(child.children(), None) is None:
             continue
         try:
-            traced = fx.symbolic_trace(child)
+            traced = fx.GraphModule(child, _Tracer().trace(child))
         except Exception:
             _simplify_children(child)
         else:
@@ -82,7 +90,7 @@ def _simplify(traced: fx.GraphModule) -> fx.GraphModule:
         if not isinstance(before, fx.Node) or len(before.users) > 1:
             continue
         here, earlier = module_of(node), module_of(before)
-        if isinstance(here, nn.BatchNorm2d) and type(earlier) is nn.Conv2d and calls[before.target] == 1:
+        if isinstance(here, nn.BatchNorm2d) and isinstance(earlier, nn.Conv2d) and calls[before.target] == 1:
             if here.track_running_stats:
                 traced.add_submodule(str(before.target), fuse_conv_bn_eval(earlier, here))
                 node.replace_all_uses_with(before)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bench.errors import BenchError
 from bench.models.classifier import Classifier
+from bench.models.stem import StemConv2d
 
 Shape = tuple[int, ...]
 """Channels, height and width."""
@@ -46,7 +47,7 @@ def resnet18(shape: Shape, classes: int) -> Classifier:
     from torchvision import models
 
     body = models.resnet18()
-    body.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    body.conv1 = StemConv2d(shape[0], 64, 3, padding=1, bias=False)
     body.maxpool = body.fc = nn.Identity()
     return ImageClassifier(nn.Sequential(Centre(), body), shape, classes)
 
@@ -54,7 +55,7 @@ def resnet18(shape: Shape, classes: int) -> Classifier:
 def calfat_cnn(shape: Shape, classes: int) -> Classifier:
     """CalFAT's CNN. Pooling before ReLU computes the same function, with a quarter of the ReLU's work."""
     body = nn.Sequential(
-        *(nn.Conv2d(shape[0], 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(StemConv2d(shape[0], 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(128, 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(128, 128, 3), nn.ReLU(inplace=True), nn.Flatten()),
     )
@@ -62,24 +63,23 @@ def calfat_cnn(shape: Shape, classes: int) -> Classifier:
 
 
 def light(shape: Shape, classes: int) -> Classifier:
-    """Three strided convolutions and a hidden layer: 1.6M multiply-adds on CIFAR."""
-    convolutions = [nn.Conv2d(shape[0], 24, 2, 2), nn.Conv2d(24, 48, 3, 2, 1), nn.Conv2d(48, 96, 3, 2, 1)]
-    layers = [layer for convolution in convolutions for layer in (convolution, nn.ReLU(inplace=True))]
-    return _with_hidden_layer(layers, shape, classes, 128)
+    """Two convolutions and a hidden layer at half resolution: 1.5M multiply-adds on CIFAR.
+
+    Halving the resolution first removes fine detail that a short run has no time to learn to ignore.
+    """
+    body = nn.Sequential(
+        *(nn.AvgPool2d(2), Centre()),
+        *(nn.Conv2d(shape[0], 32, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(32, 64, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(64), nn.ReLU(inplace=True)),
+        *(nn.Flatten(), nn.LazyLinear(128), nn.ReLU(inplace=True)),
+    )
+    return ImageClassifier(body, shape, classes)
 
 
 def mlp(shape: Shape, classes: int) -> Classifier:
     """One hidden layer, for digits and smoke runs."""
-    return _with_hidden_layer([], shape, classes, 64)
-
-
-def _with_hidden_layer(layers: list[nn.Module], shape: Shape, classes: int, width: int) -> Classifier:
-    body = nn.Sequential(Centre(), *layers, nn.Flatten(), nn.LazyLinear(width), nn.ReLU(inplace=True))
-    model = ImageClassifier(body, shape, classes)
-    for layer in body:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-    return model
+    body = nn.Sequential(Centre(), nn.Flatten(), nn.LazyLinear(64), nn.ReLU(inplace=True))
+    return ImageClassifier(body, shape, classes)
 
 
 IMAGE_MODELS: dict[str, Callable[[Shape, int], Classifier]] = {

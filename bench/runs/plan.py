@@ -4,6 +4,7 @@ import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,9 @@ def plan(
     """A job for each method and seed. What is left empty comes from the suite."""
     loaded, registry = load_suite(suite, profile), Registry(plugins)
     methods = list(dict.fromkeys(methods or loaded.header.methods))
+    for name in loaded.header.defences:
+        if name not in registry.defences and get_close_matches(name, registry.defences, cutoff=0.85):
+            raise unknown("method in [defences]", name, registry.defences)
     for_suite, for_method = _route(overrides or {}, methods, registry)
     jobs = []
     for seed in dict.fromkeys(seeds or loaded.header.seeds):

@@ -16,6 +16,7 @@ from bench.settings import TUNABLE, Settings
 PROFILES = ("smoke", "small", "paper")
 _FOLDER = Path(__file__).parent
 _SMOKE = {"rounds": 2, "train_size": 256, "test_size": 20, "min_client_size": 1}
+_FILE_OR_PATH = re.compile(r"^[.~]|\.py:|\.(npz|csv|tsv|txt|jsonl?|ndjson|parquet|pt)$", re.IGNORECASE)
 _PATH_KEYS = ("data", "test_data", "model")
 
 
@@ -44,6 +45,9 @@ class Suite:
         values = {**self.values, **tuned, **(overrides or {})}
         for key in values.keys() - Settings.model_fields.keys():
             raise unknown("setting", key, [*Settings.model_fields, *_Header.model_fields])
+        for key, value in values.items():
+            if isinstance(value, bool) and Settings.model_fields[key].annotation is not bool:
+                raise BenchError(f"Suite '{self.name}': {key} = {value}: this is not a switch")
         try:
             return Settings.model_validate({key: _none_as_null(value) for key, value in values.items()})
         except ValidationError as error:
@@ -100,12 +104,14 @@ def _resolve(path: Path, profile: str, children: tuple[Path, ...]) -> dict[str, 
         raise BenchError(f"{path}: write each profile as a section, such as [profiles.small].")
     for name in profiles.keys() - PROFILES:
         raise unknown("profile", name, PROFILES)
+    if path.parent != _FOLDER:
+        values = _anchor_paths(values, path.parent)
+        profiles = {name: _anchor_paths(section, path.parent) for name, section in profiles.items()}
     if parent is not None:
         values = _merge(_resolve(_locate(str(parent), path.parent), profile, (*children, path)), values)
     elif profile == "smoke":
         values |= _SMOKE
-    values = _merge(values, profiles.get(profile, {}))
-    return values if path.parent == _FOLDER else _anchor_paths(values, path.parent)
+    return _merge(values, profiles.get(profile, {}))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -127,11 +133,11 @@ def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A path in a suite file is relative to that file."""
+    """A path in a suite file is relative to that file. A bare name is a path if such a folder is there."""
     for key in _PATH_KEYS:
         value = values.get(key)
-        if isinstance(value, str) and (folder / re.sub(r"(?<=\.py):\w+$", "", value)).exists():
-            values[key] = str(folder / value)
+        if isinstance(value, str) and (_FILE_OR_PATH.search(value) or (folder / value).is_dir()):
+            values[key] = str(folder / Path(value).expanduser())
     return values
 
 

@@ -1,0 +1,198 @@
+"""Each local loss against values worked out by hand or in plain Python."""
+
+import math
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from bench import Batch, Classifier, Client, Examples, Server, Settings, Threat, Update
+from bench.registry import Registry
+from bench.trainers.fedcart import supervised_contrastive
+from bench.trainers.refinement import head_gradients
+
+LN = math.log
+# The inputs are the logits, so these are the predicted probabilities.
+P, P_ADV, Y = [[0.5, 0.3, 0.2], [0.1, 0.7, 0.2]], [[0.2, 0.5, 0.3], [0.2, 0.6, 0.2]], [0, 1]
+KL = [sum(p * LN(p / q) for p, q in zip(*rows, strict=True)) for rows in zip(P, P_ADV, strict=True)]
+NATURAL, ADVERSARIAL = -(LN(0.5) + LN(0.7)) / 2, -(LN(0.2) + LN(0.6)) / 2
+SETTINGS = Settings(data="test", model="test", eps=0.1, rounds=10)
+
+
+class Logits(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        nn.init.eye_(self.head.weight), nn.init.zeros_(self.head.bias)
+
+    def features(self, x, mask=None):
+        return x
+
+
+@dataclass(frozen=True)
+class FixedAttack(Client):
+    def attack(self, model, batch, loss=None, **_):
+        self.examples.append(loss)
+        return torch.tensor(P_ADV).log()[: len(batch)]
+
+
+def loss_of(method, round=9, **fields):
+    client = FixedAttack(0, [], torch.tensor([8.0, 2.0, 0.0]), round, Threat("linf", 0.1), SETTINGS)
+    batch = Batch(torch.tensor(P).log(), torch.tensor(Y))
+    return Registry().defence(method, fields).loss(Logits(), batch, client).item(), client.examples
+
+
+def adjusted(scale):
+    weights = [[count * p**scale for count, p in zip([8, 2, 1], row, strict=True)] for row in P_ADV]
+    return -sum(LN(row[y] / sum(row)) for row, y in zip(weights, Y, strict=True)) / 2
+
+
+def taet():
+    by_class = [-LN(0.2), -LN(0.6), 0]
+    mean = sum(by_class) / 3
+    return 0.1 * (
+        mean
+        + sum((each - mean) ** 2 for each in by_class) / 3
+        + sum((each / (3 * mean)) ** 2 for each in by_class)
+    )
+
+
+def contrastive(vectors, labels, temperature):
+    def similarity(a, b):
+        return sum(x * y for x, y in zip(a, b, strict=True)) / math.hypot(*a) / math.hypot(*b) / temperature
+
+    total = 0
+    for i, anchor in enumerate(vectors):
+        others = {j: math.exp(similarity(anchor, other)) for j, other in enumerate(vectors) if j != i}
+        positives = [value for j, value in others.items() if labels[j] == labels[i]]
+        total -= sum(LN(value / sum(others.values())) for value in positives) / len(positives)
+    return total / len(vectors)
+
+
+TRADES = NATURAL + 6 * sum(KL) / 2
+MART = ADVERSARIAL - (LN(1.0001 - 0.5) + LN(1.0001 - 0.2)) / 2 + 5 * (KL[0] * 0.5 + KL[1] * 0.3) / 2
+ALIGN = contrastive([[LN(p) for p in row] for row in P + P_ADV], Y + Y, 0.25)
+CART = {"iota": 3, "temperature": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "expected"),
+    [
+        ("fedavg", {}, NATURAL),
+        ("fedpgd", {}, ADVERSARIAL),
+        ("sfat", {}, ADVERSARIAL),
+        ("fat", {}, -(LN(0.2) + LN(0.7)) / 2),
+        ("fat", {"adversarial_share": 0}, NATURAL),
+        ("fedtrades", {}, TRADES),
+        ("trades-fedcart", {}, TRADES),
+        ("fedmart", {}, MART),
+        ("mart-fedcart", {}, MART),
+        ("fedtaet", {"round": 3}, NATURAL),
+        ("fedtaet", {"round": 4}, taet()),
+        ("taet-fedcart", {}, taet()),
+        ("calfat", {}, adjusted(10)),
+        ("at-bsl", {"strong_augmentation": False}, adjusted(1)),
+        # One of the two predictions changes under attack, so γ = ι / 2.
+        ("fedcart", CART, NATURAL + ADVERSARIAL + 1.5 * ALIGN),
+        ("fedcart", {"align": False}, NATURAL + ADVERSARIAL),
+        ("fedcart", CART | {"natural_loss": False}, ADVERSARIAL + 1.5 * ALIGN),
+        ("fedcart", CART | {"adversarial_loss": False}, NATURAL + 1.5 * ALIGN),
+        ("fedcart", {"adversarial_loss": False, "align": False}, NATURAL),
+    ],
+)
+def test_local_losses(method, fields, expected):
+    assert loss_of(method, **fields)[0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("method", "power"), [("fedtrades", 0), ("calfat", 0.1)])
+def test_the_kl_attacks_raise_the_papers_divergence(method, power):
+    def shifted(row):
+        weights = [p * count**power for p, count in zip(row, [8, 2, 1], strict=True)]
+        return [weight / sum(weights) for weight in weights]
+
+    (objective,) = loss_of(method)[1]
+    expected = sum(p * LN(p / q) for p, q in zip(shifted(P[1]), shifted(P_ADV[1]), strict=True))
+    assert objective(torch.tensor(P_ADV[1:]).log(), slice(1, 2)).item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_contrastive_loss_with_several_positives():
+    torch.manual_seed(0)
+    features, labels = torch.randn(8, 5), [0, 0, 0, 1, 1, 2, 2, 0]
+    actual = supervised_contrastive(features, torch.tensor(labels), 0.3)
+    assert actual.item() == pytest.approx(contrastive(features.tolist(), labels, 0.3), rel=1e-5)
+
+
+def test_sfat_weights_the_lowest_loss_by_1_4():
+    server = Server({})
+    updates = [
+        Update(k, 1, loss, {"w": torch.tensor(w)}, {})
+        for k, (loss, w) in enumerate([(2, 0.0), (1, 17.0), (3, 0.0)])
+    ]
+    Registry().defence("sfat", {}).aggregate(updates, server)
+    assert server.weights["w"].item() == pytest.approx(17 * 1.4 / 3.4)
+
+
+def refinement(labels, features, **fields):
+    model, defence = Logits(), Registry().defence("fedcart", fields)
+    server = Server({name: tensor.clone() for name, tensor in model.shared().items()})
+    defence.setup(model, server)
+    counts = labels.bincount(minlength=3).float()
+    return (
+        model,
+        defence,
+        server,
+        Client(0, Examples(features, labels), counts, 0, Threat("linf", 0), SETTINGS),
+    )
+
+
+def test_a_prototype_is_the_gradient_of_the_auxiliary_head():
+    torch.manual_seed(0)
+    labels, features = torch.tensor([0, 2, 2, 0, 2]), torch.randn(5, 3)
+    model, defence, server, client = refinement(labels, features)
+    head = server.state["auxiliary"] = torch.randn(3, 4)
+    message = defence.message(model, client, server)
+
+    assert set(message) == {"prototype.0", "prototype.2"}
+    head = head.clone().requires_grad_()
+    loss = cross_entropy(features[labels == 2] @ head[:, :3].T + head[:, 3], labels[labels == 2])
+    torch.testing.assert_close(message["prototype.2"], torch.autograd.grad(loss, head)[0])
+
+
+def test_virtual_features_match_the_mean_prototype_of_the_clients_that_hold_the_class():
+    torch.manual_seed(0)
+    model, defence, server, client = refinement(torch.tensor([0, 1]), torch.randn(2, 3), matching_steps=600)
+    head, unseen = server.state["auxiliary"], server.state["virtual"][2].clone()
+    first = defence.message(model, client, server)
+    second = defence.message(
+        model, replace(client, examples=Examples(torch.randn(1, 3), torch.tensor([0]))), server
+    )
+    defence.aggregate(
+        [Update(0, 1, 0, model.shared(), first), Update(1, 3, 0, model.shared(), second)], server
+    )
+
+    expected = torch.stack([(first["prototype.0"] + 3 * second["prototype.0"]) / 4, first["prototype.1"]])
+    matched = head_gradients(head, server.state["virtual"][:2], torch.tensor([0, 1]))
+    torch.testing.assert_close(matched, expected, atol=0.05, rtol=0)
+    assert torch.equal(server.state["virtual"][2], unseen)
+
+
+@pytest.mark.parametrize(
+    ("fields", "refined", "broadcast"),
+    [({}, True, False), ({"auxiliary": False}, True, True), ({"refine": False}, False, False)],
+)
+def test_refinement_rescues_a_class_that_the_averaged_head_never_predicts(fields, refined, broadcast):
+    torch.manual_seed(0)
+    labels = torch.tensor([0] * 60 + [1] * 20 + [2] * 4)
+    features = 2 * torch.eye(3)[labels] + 0.2 * torch.randn(84, 3)
+    model, defence, server, client = refinement(labels, features, retraining_lr=0.1, **fields)
+    server.weights["head.bias"][2] = -4
+    defence.setup(model, server)
+    for _ in range(8):
+        message = defence.message(model, client, server)
+        defence.aggregate([Update(0, 1, 0, server.weights, message)], server)
+
+    for weights, expected in ((defence.deploy(server), refined), (server.weights, broadcast)):
+        model.load_shared(weights)
+        assert (model(features).argmax(1) == labels).all() == expected
