@@ -27,8 +27,8 @@ class TorchAttack(Attack):
         measures = (self._class().__doc__ or "").partition("Distance Measure :")[2].split("\n")[0]
         if NORMS[settings.norm] not in measures:
             raise BenchError(
-                f"torchattacks:{self.argument} is {f'an{measures}' if measures else 'no'} attack, and the threat's "
-                f"norm is {settings.norm}."
+                f"torchattacks:{self.argument} is {f'an{measures}' if measures else 'no'} attack, "
+                f"and the threat's norm is {settings.norm}."
             )
 
     def propose(self, target: Target, batch: Batch) -> Tensor:

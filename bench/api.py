@@ -184,7 +184,8 @@ def _names_and_classes(given: Sequence[Any]) -> tuple[list[str], list[type]]:
         if not isinstance(each, str):
             if not isinstance(each, type) or "name" not in vars(each):
                 raise BenchError(
-                    f'{each!r} must be a name, or a class with its own name = "...". Set its fields in overrides.'
+                    f'{each!r} must be a name, or a class with its own name = "...". '
+                    "Set its fields in overrides."
                 )
             classes.append(each)
         names.append(each if isinstance(each, str) else vars(each)["name"])

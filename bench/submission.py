@@ -34,7 +34,8 @@ def inconsistencies(record: Record) -> list[str]:
     """Where a record contradicts itself."""
     derived, evaluation, settings = headline(record.evaluation), record.evaluation, record.settings
     problems = [
-        f"its {name} is {record.scores.get(name, 'missing')}, but its verdicts give {derived.get(name, 'none')}"
+        f"its {name} is {record.scores.get(name, 'missing')}, "
+        f"but its verdicts give {derived.get(name, 'none')}"
         for name in sorted(derived.keys() | record.scores.keys())
         if not math.isclose(record.scores.get(name, math.nan), derived.get(name, math.nan), abs_tol=1e-12)
     ]

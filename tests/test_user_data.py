@@ -80,6 +80,8 @@ def test_any_text_survives_any_separator(tmp_path_factory, cells, separator):
     ("labels", "expected", "names"),
     [
         (["10", "2.0", " 1", "2"], [2, 1, 0, 1], ["1", "2", "10"]),
+        (["1.000e+00", "0E+00", "１", "1."], [1, 0, 1, 1], ["0", "1"]),
+        (["ham.", "ham", "spam", "ham"], [0, 0, 1, 0], ["ham", "spam"]),
         (["Spam", "ham", "spam", "spam"], [1, 0, 1, 1], ["ham", "spam"]),
         (["none", "hate", "None", "none"], [1, 0, 1, 1], ["hate", "none"]),
     ],
@@ -97,6 +99,8 @@ def test_labels_are_numbered_by_value_or_by_name(labels, expected, names, tmp_pa
         (b"text,label\na,1\n\nb,\n", "line 4: the label is missing"),
         (b"text,label\na,1\nb,NA\n", "line 3: the label is missing"),
         (b"text,label\na,1\nb,-1\n", "line 3: the label is -1"),
+        (b"text,label\na,1\nb,1\nc,about 1\n", "line 4: the label is 'about 1', among numbers"),
+        (b"date,label\n2024-01-05,1\n2024-01-06,0\n", "set input_columns"),
         (b"text,label\na,1\nb,0.5\n", "not a class"),
         (b"text,label\na,1\n,0\n", "line 3: 'text' must hold a text"),
         (b"text,label\na,1\nb,1\n", "two classes"),

@@ -180,7 +180,8 @@ OWN_MODEL = """
 from torch import nn
 
 def build(num_classes):
-    return nn.Sequential(nn.Flatten(), nn.LazyLinear(8), nn.BatchNorm1d(8), nn.Linear(8, num_classes), nn.Softmax(1))
+    body = nn.Flatten(), nn.LazyLinear(8), nn.BatchNorm1d(8)
+    return nn.Sequential(*body, nn.Linear(8, num_classes), nn.Softmax(1))
 """
 OWN_SUITE = """
 data = "clinic.npz"

@@ -171,3 +171,13 @@ def test_other_weights_fail_the_hash(cli, run):
     weights = run / "checkpoint/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"\0")
     assert "other weights" in cli("verify", run).stderr
+
+
+def test_a_removed_flag_fails(cli, run):
+    (record,) = bench.run("quick", "fedavg", profile="small", overrides={"rho": 100, "rounds": 1})
+    assert "class-collapse" in [flag.name for flag in record.evaluation.flags]
+    (folder,) = Path("runs/quick").iterdir()
+    assert cli("verify", folder).returncode == 0
+    record.evaluation.flags.clear()
+    record.save(record_path(folder))
+    assert "class-collapse, which the record lacks" in cli("verify", folder).stderr

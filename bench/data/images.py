@@ -50,7 +50,7 @@ def load_published(name: str, files: list[Path]) -> Source:
 
 
 def _published_files(name: str) -> list[Path] | None:
-    """In BENCH_DATA/NAME, else with BENCH_DATA as a torchvision root, else where Debian installs data sets."""
+    """In BENCH_DATA/NAME, else with BENCH_DATA as a torchvision root, else where Debian installs it."""
     if folder := local_folder(name):
         return LAYOUTS[name].find(folder, named=True)
     found = (LAYOUTS[name].find(root, named=False) for root in (data_root(), SYSTEM_DATA) if root)

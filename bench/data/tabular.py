@@ -54,7 +54,8 @@ def load_user_texts(settings: Settings) -> Source:
         Examples.from_texts(texts_of(table, settings), y) for table, y in zip(tables, labels, strict=True)
     )
     clients = client_column(tables[0], settings)
-    return Source(train, test[0] if test else None, class_names, "", clients and encode_owners(clients))
+    owners = encode_owners(clients) if clients else None
+    return Source(train, test[0] if test else None, class_names, "", owners)
 
 
 def with_test_data(splits: list[T], test_splits: list[T] | None) -> list[T]:
@@ -160,7 +161,7 @@ def _label_name(table: Table, settings: Settings) -> str:
     if len(found) == 1 or (found and table.find(["label"])):
         return found[0]
     raise BenchError(
-        f"{table.origin}: set label_column to the column that holds the classes, among {', '.join(table.columns)}."
+        f"{table.origin}: set label_column to the column of classes, among {', '.join(table.columns)}."
     )
 
 
@@ -177,7 +178,8 @@ def _text_names(table: Table, settings: Settings) -> list[str]:
         table.find([settings.client_column or ""]),
         table.find(["id", "idx"]),
     )
-    if len(rest := [column for column in table.columns if column not in taken]) == 1:
+    rest = [column for column in table.columns if column not in taken]
+    if len(rest) == 1 and any(char.isalpha() for value in table.values(rest[0])[:100] for char in str(value)):
         return rest
     raise BenchError(
         f"{table.origin}: set input_columns to the column of texts, among {', '.join(table.columns)}."

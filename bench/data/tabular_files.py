@@ -137,15 +137,15 @@ def _find_header(path: Path, physical: list[str], label_names: Sequence[str]) ->
                 return top, separator, cells
     first = next((line.strip() for line in physical if line.strip()), "")
     raise BenchError(
-        f"{path} has no header row with a column named {' or '.join(label_names[:3])}; it begins {first!r:.80}. "
-        "Add a header, or set label_column."
+        f"{path} has no header row with a column named {' or '.join(label_names[:3])}; "
+        f"it begins {first!r:.80}. Add a header, or set label_column."
     )
 
 
 def _split(
     path: Path, physical: list[str], top: int, separator: str, header: list[str], *, quoted: bool
 ) -> tuple[list[list[str]], list[int]]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         physical[top + 1 :], delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
     )
@@ -162,7 +162,7 @@ def _split(
             line = top + 2 + reader.line_num
     except csv.Error as error:
         raise BenchError(
-            f"{path}, line {line}: {error}. Put a text that holds {separator!r} in quotation marks, and double "
-            "the quotation marks inside it."
+            f"{path}, line {line}: {error}. Put a text that holds {separator!r} in quotation marks, and "
+            "double the quotation marks inside it."
         ) from None
     return rows, lines

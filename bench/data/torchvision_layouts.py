@@ -94,7 +94,7 @@ class _Inert:
 
 
 class _DataOnly(pickle.Unpickler):
-    """CIFAR's batches are pickles. This reads their bytes, lists and numbers, and calls nothing that they name."""
+    """CIFAR's batches are pickles. This reads their data, and calls nothing that they name."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):

@@ -57,11 +57,12 @@ def load_user_images(settings: Settings) -> Source:
     check_trainable(settings.data, labels[0], class_names)
     if splits[0].pixels.shape != splits[-1].pixels.shape:
         raise BenchError(
-            f"The training images are {splits[0].pixels.shape} and the test images {splits[-1].pixels.shape}, "
-            "as channels, height and width. They must agree."
+            f"The training images are {splits[0].pixels.shape} and the test images "
+            f"{splits[-1].pixels.shape}, as channels, height and width. They must agree."
         )
     owners = encode_owners(splits[0].clients) if splits[0].clients else None
-    parts, arrays = [], []
+    parts: list[Examples] = []
+    arrays = []
     for split, y in zip(splits, labels, strict=True):
         x = split.pixels.load()
         order = content_order(x, y, *([owners] if owners is not None and not parts else []))
@@ -125,7 +126,7 @@ def image_column(table: Table, settings: Settings) -> str | None:
 def table_images(table: Table, data: str, settings: Settings) -> ImageSplit:
     if (column := image_column(table, settings)) is None:
         raise BenchError(
-            f"{table.origin} has no column of images or of their file names, among {', '.join(table.columns)}. "
+            f"{table.origin} has no column of images or file names, among {', '.join(table.columns)}. "
             'For texts, set modality = "text"; otherwise set input_columns.'
         )
     labels, home = label_column(table, settings), locate(data) or Path()
@@ -252,8 +253,8 @@ def _decoded(
         for index, row in enumerate(rows.tolist()):
             if (values := decode(row)).shape != shape:
                 raise BenchError(
-                    f"The image at {place(row)} is {values.shape[2]}×{values.shape[1]}, and the one at {place(0)} "
-                    f"is {shape[2]}×{shape[1]}. Set image_size to resize them all."
+                    f"The image at {place(row)} is {values.shape[2]}×{values.shape[1]}, and the one at "
+                    f"{place(0)} is {shape[2]}×{shape[1]}. Set image_size to resize them all."
                 )
             images[index] = values
         return images

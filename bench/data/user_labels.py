@@ -15,6 +15,7 @@ from bench.errors import BenchError
 _BLANKS = ("", "nan", "n/a", "#n/a", "null", "-", "?")
 _BLANKS_AMONG_NUMBERS = ("na", "none")
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0*)?")
+_EXPONENT = re.compile(r"[+-]?[0-9](\.[0-9]+)?[eE][+-][0-9]{2}")
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+")
 
 
@@ -94,12 +95,22 @@ def _spell(column: Column, what: str) -> list[str]:
     if blanks:
         rows = [row for row, name in enumerate(names) if name in blanks]
         raise BenchError(f"{column.place(rows[0])}: the {what} is missing ({len(rows)} such in all).")
+    counts = Counter(names)
+    if sum(count for name, count in counts.items() if is_numbered([name]) and count > 1) > len(names) / 2:
+        for name, count in counts.items():
+            is_number = _FRACTION.fullmatch(name) or _WHOLE.fullmatch(name)
+            if not is_number and (count == 1 or name.startswith("#")):
+                raise BenchError(
+                    f"{column.place(names.index(name))}: the {what} is {name!r:.60}, among numbers."
+                )
     return names
 
 
 def _spelling(value: object) -> str:
     text = value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
-    text = " ".join(unicodedata.normalize("NFC", text).replace("−", "-").split())
+    text = " ".join(unicodedata.normalize("NFKC", text).replace("−", "-").split())
+    if _EXPONENT.fullmatch(text):  # As numpy.savetxt writes numbers.
+        text = f"{float(text):f}"
     return str(int(whole[1])) if (whole := _WHOLE.fullmatch(text)) else text
 
 
@@ -113,12 +124,16 @@ def _named(column: Column, positions: list[str], names: Sequence[str]) -> list[s
 
 
 def _number(spelled: Sequence[list[str]], first: Sequence[str]) -> tuple[list[Indices], list[str]]:
-    """Spellings that differ in letter case are one class, under the most common of them."""
-    usual = {name.casefold(): name for name in first}
+    """Spellings that differ in letter case or a full stop are one class, under the most common of them."""
+    usual = {_folded(name): name for name in first}
     counts = Counter(name for names in spelled for name in names)
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        usual.setdefault(name.casefold(), name)
+        usual.setdefault(_folded(name), name)
     rest = sorted(set(usual.values()) - set(first))
     order = [*first, *(sorted(rest, key=int) if is_numbered(rest) else rest)]
-    index = {name.casefold(): label for label, name in enumerate(order)}
-    return [np.array([index[name.casefold()] for name in names], np.int64) for names in spelled], order
+    index = {_folded(name): label for label, name in enumerate(order)}
+    return [np.array([index[_folded(name)] for name in names], np.int64) for names in spelled], order
+
+
+def _folded(name: str) -> str:
+    return name.casefold().removesuffix(".")

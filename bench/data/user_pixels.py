@@ -80,12 +80,12 @@ class Pixels:
             raise BenchError(f"{span}. Pixels must be floats in [0, 1], or uint8: divide them by 255.")
         elif least < -_ROUNDING or most > 1 + _ROUNDING:
             raise BenchError(
-                f"{span}, so it seems to be normalised already. Give pixels in [0, 1] and normalise inside the "
-                "model: ε and the box that attacks stay in are measured in pixels."
+                f"{span}, so it seems to be normalised already. Give pixels in [0, 1] and normalise inside "
+                "the model: ε and the box that attacks stay in are measured in pixels."
             )
 
     def load(self) -> NDArray[Any]:
-        """All of them. Floats that are exactly k/255 become uint8, so that both copies of a data set are one."""
+        """All of them. Floats that are exactly k/255 become uint8, so that either copy has one hash."""
         self.check(rows := np.arange(self.size))
         parts = [self[chunk] for chunk in self.chunks(rows)]
         if not self._whole and all((part - (part * 255).round() / 255).abs().max() < 1e-6 for part in parts):

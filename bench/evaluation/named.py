@@ -172,8 +172,8 @@ def check_model_name(name: str, weights: str | None) -> None:
         return
     if Path(name).is_file() or not is_hub_model(name):
         raise BenchError(
-            f"'{name}' is not a run's folder, FILE.py:FUNCTION or a Hub id. Weights need their architecture and "
-            "its normalisation: write a function that returns the model, and pass the file as --weights."
+            f"'{name}' is not a run's folder, FILE.py:FUNCTION or a Hub id. Weights need their architecture "
+            "and its normalisation: write a function that returns the model, and pass the file as --weights."
         )
     if weights:
         raise BenchError("--weights goes with FILE.py:FUNCTION. A Hub model brings its own.")

@@ -7,18 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.attack import Attack, EditAttack, PairedAttack
+from bench.attack import AnyAttack, Attack, EditAttack, PairedAttack
 from bench.data.sampling import Indices
 from bench.data.sources import load_source
 from bench.data.split import Split, make_split
 from bench.errors import BenchError
-from bench.evaluation.evaluator import Evaluator
+from bench.evaluation.evaluator import Evaluator, outstanding
 from bench.evaluation.judge import Judge, untouched
 from bench.hashing import digest_file
 from bench.losses import margin
 from bench.models.build import build_model, default_device
 from bench.models.classifier import Classifier
-from bench.plugins import code_hash
 from bench.progress import Progress
 from bench.record import Record
 from bench.registry import Plugin, Registry
@@ -36,9 +35,7 @@ def recorded_split(record: Record, test_size: int | None = None) -> Split:
     source = load_source(record.settings)
     split = make_split(source, record.settings, record.seed)
     if split.data != record.data:
-        raise BenchError(
-            f"The data '{record.settings.data}' here, or its split, is not the one that the record was made on."
-        )
+        raise BenchError(f"The data '{record.settings.data}' here, or its split, is not the record's.")
     if test_size is None:
         return split
     return make_split(source, record.settings.model_copy(update={"test_size": test_size}), record.seed)
@@ -76,6 +73,7 @@ def replay(
         evaluator = Evaluator(judge, examples, split.class_names, settings, record.seed)
         _check_clean(evaluator, record)
         checks = [f"The checkpoint has the record's hash, and gives its {len(examples)} clean verdicts."]
+        attacks = {}
         for name in (*claimed.attacks, *claimed.paired):
             try:
                 attack = registry.attack(name)
@@ -84,13 +82,33 @@ def replay(
                 checks.append(f"{name} was not checked. {error}")
                 continue
             progress.say(f"Running {name} again")
+            attacks[name] = attack
             if isinstance(attack, PairedAttack) and name in claimed.paired:
                 checks.append(_check_paired(evaluator, record, name, attack))
             elif isinstance(attack, Attack | EditAttack) and name in claimed.attacks:
                 checks.append(_check_attack(evaluator, record, name, attack, sample, seed))
             else:
                 raise BenchError(f"its verdicts for {name} are of another kind of attack.")
-    return checks
+        return [*checks, _check_audit(evaluator, record, attacks)]
+
+
+def _is_repeatable(record: Record) -> bool:
+    """Whether this process computes what the record's did, bit for bit."""
+    return default_device().type == "cpu" and record.environment == environment(record.settings.modality)
+
+
+def _check_audit(evaluator: Evaluator, record: Record, attacks: dict[str, AnyAttack]) -> str:
+    claimed = record.evaluation
+    changed = outstanding(attacks, claimed)
+    again = evaluator.evaluate(
+        {name: each for name, each in attacks.items() if name not in changed}, known=claimed
+    )
+    found, recorded = ({*each.attacks, *(flag.name for flag in each.flags)} for each in (again, claimed))
+    if not (missing := ", ".join(sorted(found - recorded))):
+        return "The audit finds nothing that the record lacks."
+    if _is_repeatable(record) and not changed:
+        raise BenchError(f"the audit calls for {missing}, which the record lacks.")
+    return f"Here, the audit also calls for {missing}."
 
 
 def _check_clean(evaluator: Evaluator, record: Record) -> None:
@@ -108,7 +126,7 @@ def _check_clean(evaluator: Evaluator, record: Record) -> None:
 def _check_attack(
     evaluator: Evaluator, record: Record, name: str, attack: Attack | EditAttack, sample: int, seed: int
 ) -> str:
-    """Attacks start at random, so a verdict is contradicted only if no fresh try, nor the run's own seed, gives it."""
+    """Attacks start at random, so a verdict stands if any fresh try, or the run's own seed, gives it."""
     claimed, rng = record.evaluation.robust(name), np.random.default_rng(seed)
     robust, broken = (
         rng.permutation(np.flatnonzero(record.evaluation.clean & side)) for side in (claimed, ~claimed)
@@ -126,14 +144,11 @@ def _check_attack(
             right = evaluator.shard(name, attack, index).right
             agreed = np.flatnonzero(right == claimed[index * size : (index + 1) * size]) + index * size
             doubted = np.setdiff1d(doubted, agreed)
-    repeatable = (
-        record.environment == environment(record.settings.modality)
-        and record.evaluation.attacks[name].code_hash == code_hash(type(attack))
-        and evaluator.judge.model.device.type == "cpu"
-    )
+    repeatable = _is_repeatable(record) and not outstanding({name: attack}, record.evaluation)
     if len(doubted) > (0 if repeatable else math.ceil(_ELSEWHERE_SHARE * len(rows))):
         raise BenchError(
-            f"the checkpoint contradicts {len(doubted)} of {len(rows)} sampled verdicts of {name} (--seed {seed})."
+            f"the checkpoint contradicts {len(doubted)} of {len(rows)} sampled verdicts of {name} "
+            f"(--seed {seed})."
         )
     return f"{name} gives {len(rows) - len(doubted)} of {len(rows)} sampled verdicts again (--seed {seed})."
 
@@ -152,6 +167,6 @@ def _check_paired(evaluator: Evaluator, record: Record, name: str, attack: Paire
     if again.data_hash != claimed.data_hash or not np.array_equal(again.has_original, claimed.has_original):
         raise BenchError(f"the {name} examples here are not those of the record.")
     wrong = int(((again.right != claimed.right) | (again.original_right != claimed.original_right)).sum())
-    if wrong > (0 if record.environment == environment("text") else _ELSEWHERE_SHARE * len(again.right)):
+    if wrong > (0 if _is_repeatable(record) else _ELSEWHERE_SHARE * len(again.right)):
         raise BenchError(f"the checkpoint contradicts {wrong} of the {len(again.right)} verdicts of {name}.")
     return f"{name} gives {len(again.right) - wrong} of its {len(again.right)} verdicts again."

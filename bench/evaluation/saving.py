@@ -45,7 +45,7 @@ class Adversarials:
         return torch.frombuffer(values, dtype=torch.float32).view(count, *self.examples.pixels.shape)
 
     def worst(self, evaluation: Evaluation, start: int, count: int) -> Tensor:
-        """For each example, the first attack's input that breaks it. One that is wrong when clean stays clean."""
+        """The first attack's input that breaks each example. One that is wrong when clean stays clean."""
         rows, names = slice(start, start + count), list(self._files)
         x = self.of(names[-1], start, count)
         for name in reversed(names[:-1]):

@@ -44,7 +44,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Request:
-    """What to measure and what to write. Make it with `make_request`, which checks it before any long work."""
+    """What to measure and what to write. `make_request` checks it before any long work."""
 
     settings: Settings
     registry: Registry

@@ -27,7 +27,7 @@ def image_subject(
     *,
     sure: bool,
 ) -> Iterator[Subject]:
-    """`model_classes` names the model's outputs. If `sure`, the model takes the images in the layout given."""
+    """`model_classes` names the model's outputs. If `sure`, the model takes the images as given."""
     (labels,), names = encode_labels([split.labels])
     pixels, rows = split.pixels, sample_rows(labels, limit)
     pixels.check(rows)
@@ -67,7 +67,7 @@ def text_subject(
 
 
 def sample_rows(labels: Indices, limit: int | None) -> Indices:
-    """A fixed sample in the classes' proportions. The first rows would not do: files are often sorted by class."""
+    """A fixed sample in the classes' proportions. Files are often sorted by class, so no prefix would do."""
     if limit is not None and limit < 1:
         raise BenchError(f"limit must be at least 1, but it is {limit}.")
     groups = rows_by_class(labels, int(labels.max()) + 1, np.random.default_rng(0))
@@ -117,6 +117,6 @@ def _matching(name: str, model_classes: Sequence[str]) -> list[int]:
 def _check_folder_order(names: list[str], outputs: int) -> None:
     if is_numbered(names) and len(names) == outputs and sorted(names) != names:
         raise BenchError(
-            "The folders are numbered, and torchvision's ImageFolder puts 10 before 2, so the model may know them "
-            "in either order. Name its outputs in order with --classes."
+            "The folders are numbered, and torchvision's ImageFolder puts 10 before 2, so the model may know "
+            "them in either order. Name its outputs in order with --classes."
         )

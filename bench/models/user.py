@@ -57,8 +57,8 @@ def build_user_model(settings: Settings, shape: Shape, class_names: list[str]) -
         model = UserClassifier(network, shape, classes)
     if model.classes != classes:
         raise BenchError(
-            f"The model '{name}' has {model.classes} outputs, and the data has {classes} classes. A function with "
-            "a parameter named num_classes is given their number."
+            f"The model '{name}' has {model.classes} outputs, and the data has {classes} classes. "
+            "A function with a parameter named num_classes is given their number."
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise BenchError(f"The model '{name}' has no weights that can be trained.")

@@ -32,7 +32,7 @@ class Convention:
     scores: str = "logits"
     """Or `probabilities`, or `squashed` if the input of the last softmax or sigmoid can be had."""
     gradient: str = "plain"
-    """Or `forced` if the model switches gradients off, or `none` if it cannot take an input that needs one."""
+    """Or `forced` if the model switches gradients off, or `none` if it fails on inputs that need them."""
 
     def batches(self, x: Tensor) -> list[tuple[Tensor, int]]:
         """Copies of `x` for the model, and how many rows of each are real.
@@ -101,7 +101,7 @@ def _candidates(answer: object, x: Tensor) -> dict[Key, Tensor]:
 
 
 class _LastSquashing(TorchFunctionMode):
-    """Keeps the input of the last softmax or sigmoid. A confident model's probabilities have no gradient left."""
+    """Keeps the input of the last softmax or sigmoid. Confident probabilities have no gradient left."""
 
     input: Tensor | None = None
 

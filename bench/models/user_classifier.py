@@ -79,7 +79,7 @@ class UserClassifier(Classifier):
 
 @contextmanager
 def borrowed(network: object, *, copy_weights: bool = True) -> Iterator[None]:
-    """Freezes a user's model in evaluation mode, and gives it back as it was, even if its own code changes it."""
+    """Freezes a user's model in evaluation mode, and gives it back as it was, whatever its code changes."""
     if not isinstance(network, nn.Module):
         raise BenchError(f"The model must be a torch.nn.Module, but it is a {type(network).__name__}.")
     weights = [(each, each.detach().to("cpu", copy=True)) for each in network.parameters() if copy_weights]

@@ -49,9 +49,12 @@ def check_hub_model(name: str) -> str:
 
 
 def load_hub_model(name: str, classes: int | None = None) -> tuple[nn.Module, list[str] | None]:
-    """With `classes`, a model to train, whose head may be new. Without, the trained one and its label names."""
+    """With `classes`, a model to train, whose head may be new. Without, the trained one and its labels."""
     version, config = check_hub_model(name), load_config(name)
-    options = {"revision": None if Path(name).is_dir() else version, "trust_remote_code": False}
+    options: dict[str, Any] = {
+        "revision": None if Path(name).is_dir() else version,
+        "trust_remote_code": False,
+    }
     if classes is not None:
         config.num_labels = classes
     with reading(name):

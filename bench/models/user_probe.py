@@ -60,7 +60,7 @@ def _try(network: nn.Module, convention: Convention, x: Tensor) -> None:
 
 
 def _find_input(network: nn.Module, x: Tensor, layout: str) -> Convention:
-    errors = []
+    errors: list[Exception] = []
     for convention in _conventions(network, x, layout):
         try:
             _try(network, convention, x)
@@ -107,8 +107,8 @@ def _check_axes(network: nn.Module, convention: Convention, x: Tensor) -> None:
     elif convention.arrangement != "flat":
         return
     raise BenchError(
-        "The images are N×H×W×C, and the model takes both that and N×C×H×W, with different answers. Save them "
-        "as N×C×H×W, and permute inside the model if it wants the channels last."
+        "The images are N×H×W×C, and the model takes both that and N×C×H×W, with different answers. Save "
+        "them as N×C×H×W, and permute inside the model if it wants the channels last."
     )
 
 
@@ -126,7 +126,7 @@ def _find_scores(network: nn.Module, convention: Convention, x: Tensor) -> str:
             return "squashed"
     if scores.shape[1] > 1:
         return "probabilities" if (scores.sum(1) - 1).abs().max() < 2e-2 else "logits"
-    # One number in [0, 1] is a logit or a probability, and they part at 0 or at 0.5. Only a logit can leave it.
+    # One number in [0, 1] is a logit (cut at 0) or a probability (cut at 0.5). Only a logit can leave it.
     with suppress(Exception):
         for far in (1e3 * (x - 0.5), 1e3 * (0.5 - x)):
             scores = torch.cat([scores, answer(convention, far).nan_to_num(0.5)])

@@ -23,7 +23,7 @@ _COUNTER = "num_batches_tracked"
 
 
 def load_weights(network: nn.Module, source: str) -> list[str]:
-    """`source` is FILE, or FILE:KEY for one of several models in it. Returns the names that were left unused."""
+    """`source` is FILE, or FILE:KEY for one of several models in it. Returns the names left unused."""
     file, _, key = (source, "", "") if Path(source).exists() or ":" not in source else source.rpartition(":")
     path, own = Path(file), network.state_dict()
     if not path.is_file():
@@ -67,7 +67,7 @@ def _read(path: Path, names: list[str]) -> Any:
                     )
         # Training scripts keep their options and best accuracy beside the weights. These types are only data.
         numbers = [type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int64)]
-        scalar = np.float64(0).__reduce__()[0]
+        scalar: Any = np.float64(0).__reduce__()[0]
         data_types: list[Any] = [argparse.Namespace, np.dtype, *numbers, scalar]
         with torch.serialization.safe_globals([*data_types, (scalar, "numpy.core.multiarray.scalar")]):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -75,8 +75,8 @@ def _read(path: Path, names: list[str]) -> Any:
         named = re.search(r"GLOBAL (\S+)", str(error))
         found = f"holds a pickled object ({named[1]})" if named else "is damaged, or holds a pickled object"
         raise BenchError(
-            f"{path} {found}. Loading that could run any code, so it is refused. Save the weights alone, with "
-            "torch.save(model.state_dict(), FILE) or safetensors."
+            f"{path} {found}. Loading that could run any code, so it is refused. Save the weights alone, "
+            "with torch.save(model.state_dict(), FILE) or safetensors."
         ) from None
     except Exception as error:  # Each format has its own types.
         raise BenchError(f"Cannot read the weights in {path}: {error or type(error).__name__}.") from None
@@ -114,7 +114,7 @@ def _plain(weights: Mapping[str, Tensor]) -> Weights:
 
 
 def _prefixes(own: Mapping[str, Tensor], stored: Weights) -> list[str]:
-    """The prefixes under which `stored` has all of the model's tensors. Tied ones need one name between them."""
+    """The prefixes under which `stored` has all of the model's tensors. Tied ones need only one name."""
     aliases: dict[object, list[str]] = {}
     for name, tensor in _plain(own).items():
         if not name.endswith(_COUNTER):
