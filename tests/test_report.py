@@ -141,6 +141,9 @@ def test_each_text_threat_has_its_own_ranking(tmp_path):
     assert {name: each["rank"] for name, each in fedavg["rankings"].items()} == {
         "worst_case": 2, "advglue": 1, "textattack:deepwordbug": 1,
     }  # fmt: skip
+    edited = record("other-copy", 1, 1, 10)
+    edited.evaluation.paired["advglue"].data_hash = "2"
+    assert rows([*records, edited])[2]["rankings"]["advglue"]["rank"] is None
     assert fedavg["paired"]["advglue"]["asr"] == 0.375
     text = render(save(tmp_path, *records))
     # Wilson's intervals of 5/10 and 3/8.

@@ -152,7 +152,7 @@ def test_the_site_works_from_disk(browser, runs, tmp_path, width):
     board = page.locator("table").first
     names = board.locator("td.name")
     assert names.all_inner_texts() == [*NAMES, "fedcart", "partial"] and fits()
-    assert board.locator("tbody tr").first.locator("small").last.inner_text() == "50.2–69.1"
+    assert board.locator("tbody tr").first.locator("small").first.inner_text() == "50.2–69.1"
     assert board.locator(".warning").all_inner_texts() == ["Gradient masking"] * 2
     board.get_by_role("button", name="Worst case").dblclick()
     assert names.all_inner_texts() == ["fedcart", *reversed(NAMES), "partial"]

@@ -123,6 +123,24 @@ def test_published_tables_agree_where_the_papers_repeat_a_value():
     ]
 
 
+def test_a_table_with_gaps_keeps_the_papers_layout(tmp_path):
+    text = render(tmp_path, table="fedcart-participation", format="markdown")
+    lines = [
+        [cell.strip(" *") for cell in line.split("|")[1:-1]] for line in text.splitlines() if "|" in line
+    ]
+    assert lines[0][3::3] == ["K = 5 Natural", "K = 20 Natural"]
+    assert lines[3] == ["", "", "published", "", "", "", "33.71", "20.13", "12.89"]
+
+
+def test_runs_on_different_data_are_not_marked_against_each_other(tmp_path):
+    other = make_record("calfat", robust=11)
+    other.data.hash = "another"
+    text = render(
+        save(tmp_path, other, make_record("fedcart", robust=22)), table="fedcart-noniid", format="markdown"
+    )
+    assert "22.00" in text and "**22.00" not in text and "2 different copies" in text
+
+
 def test_cells_share_runs_with_plain_suites():
     for name in table_names():
         if name.startswith("fedcart") and name != "fedcart-groups":

@@ -1,6 +1,6 @@
 """A filled table in the paper's layout: measured lines above published ones."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,9 +18,8 @@ _MEASURED, _ATTACKED, _PUBLISHED = "measured", "measured, paper's measure", "pub
 def sheet_grid(sheet: Sheet, *, excerpt: bool = False) -> Grid:
     """An excerpt leaves out the lines that nothing was measured for."""
     table = sheet.table
-    columns = list(dict.fromkeys(spot.column for spot in table.spots(sheet.profile)))
     present = {reading.spot.column for reading in sheet.readings}
-    columns = [column for column in columns if column in present]
+    columns = [column for column in table.column_labels(sheet.profile) if column in present]
     blocks: dict[tuple[str, ...], dict[str, dict[tuple[str, ...], Box]]] = {}
     rivals = defaultdict(list)
     for reading in sheet.readings:
@@ -29,8 +28,9 @@ def sheet_grid(sheet: Sheet, *, excerpt: bool = False) -> Grid:
         for source, box in _boxes(sheet, reading):
             blocks.setdefault(reading.line, {}).setdefault(source, {})[reading.spot.column] = box
             if table.compare and (source == _PUBLISHED or sheet.profile != "smoke"):
-                rivals[source, reading.spot.rivals, reading.spot.entry.measure == "asr"].append(box)
-    for (_, _, lowest), boxes in rivals.items():
+                data = reading.row.first.data.hash if reading.row and source != _PUBLISHED else ""
+                rivals[source, reading.spot.rivals, data, reading.spot.entry.measure == "asr"].append(box)
+    for (*_, lowest), boxes in rivals.items():
         mark_best(boxes, lowest=lowest)
 
     lines: list[list[Box]] = []
@@ -107,6 +107,9 @@ def _notes(sheet: Sheet, excerpt: bool) -> Iterator[str]:
     yield from table.notes
     if sheet.superseded:
         yield "Some runs exist for more than one version of the code or data; the newest is shown."
+    copies = Counter(suite for suite, _ in {(row.first.suite, row.first.data.hash) for row in rows})
+    for suite in sorted(suite for suite, n in copies.items() if n > 1):
+        yield f"Runs of {suite} are on {copies[suite]} different copies of its data: do not compare them."
     if excerpt:
         return
     flagged = defaultdict(set)

@@ -3,7 +3,7 @@
 import math
 import shlex
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import repeat
 from typing import Any
 
 from bench.report import words
@@ -14,7 +14,7 @@ from bench.report.sheet import curve, tracked_size
 from bench.settings import TUNABLE
 
 _MOST_CLIENTS = 50
-_MOST_POINTS = 200
+_MOST_POINTS = 75
 # The plot's box in the drawing of entry.html.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 388, 10, 180
 
@@ -22,7 +22,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 388, 10, 180
 @dataclass(frozen=True)
 class Chart:
     title: str
-    lines: list[tuple[str, list[tuple[float, float]]]]
+    lines: list[tuple[str, list[str]]]
+    """Each line's name, and its points as SVG writes them."""
     x_ticks: list[tuple[float, int]]
     y_ticks: list[tuple[float, str]]
 
@@ -50,9 +51,7 @@ def entry_facts(board: Board, place: Place) -> dict[str, Any]:
         "setup": words.setup(first),
         "results": results,
         "bar_titles": [words.column_title(column) for column in ("natural", robust) if column],
-        "classes": list(
-            zip(names, first.evaluation.train_counts or [None] * len(names), *shares, strict=False)
-        ),
+        "classes": list(zip(names, first.evaluation.train_counts or repeat(None), *shares, strict=False)),
         "charts": [chart for chart in (_accuracy_chart(row), _loss_chart(row)) if chart],
         "clients": counts[:_MOST_CLIENTS],
         "largest": max((n for client in counts[:_MOST_CLIENTS] for n in client), default=0) or 1,
@@ -86,15 +85,16 @@ def _accuracy_chart(row: Row) -> Chart | None:
 def _loss_chart(row: Row) -> Chart | None:
     losses = _mean_curve(row, "loss", 1)
     highest = max([*losses.values(), 1e-6])
-    step = 10 ** math.floor(math.log10(highest)) * 0.4
-    return _chart("Training loss", {"Loss": losses}, math.ceil(highest / step) * step)
+    unit = 10 ** math.floor(math.log10(highest))
+    top = next((unit * each for each in (1.2, 2, 4, 6, 8) if unit * each >= highest), unit * 10)
+    return _chart("Training loss", {"Loss": losses}, top)
 
 
 def _mean_curve(row: Row, name: str, scale: float) -> dict[int, float]:
     seeds = [curve(record, name) for record in row.records]
     shared = [i for i in seeds[0] if all(i in each for each in seeds)]
     kept = shared[:: -1 - len(shared) // _MOST_POINTS][::-1]
-    return {i: scale * fmean([each[i] for each in seeds]) for i in kept}
+    return {i: scale * math.fsum([each[i] for each in seeds]) / len(seeds) for i in kept}
 
 
 def _chart(title: str, curves: dict[str, dict[int, float]], top: float) -> Chart | None:
@@ -113,7 +113,7 @@ def _chart(title: str, curves: dict[str, dict[int, float]], top: float) -> Chart
     levels = [bottom + (top - bottom) * i / 4 for i in range(5)]
     return Chart(
         title,
-        [(name, [(x(i), y(value)) for i, value in values.items()]) for name, values in curves.items()],
+        [(name, [f"{x(i)},{y(value)}" for i, value in values.items()]) for name, values in curves.items()],
         [(x(i), i) for i in range(0, last + 1, math.ceil(last / 5))],
         [(y(level), f"{level:.3g}") for level in levels],
     )

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ from bench.suites import load_suite
 # Okabe and Ito's colours. Markers and hatching tell series apart without them.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^DvPX"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 8.5,
     "axes.spines.top": False,
@@ -49,10 +50,9 @@ def draw(sheet: Sheet) -> Figure:
     style = sheet.table.figure
     assert style is not None
     panels: dict[tuple[str, ...], dict[str, list[Reading]]] = defaultdict(dict)
-    for spot in sheet.table.spots(sheet.profile):
-        readings = [each for each in sheet.readings if each.spot.column == spot.column]
-        if readings:
-            panels[spot.column[:-1]][spot.column[-1]] = readings
+    for column in sheet.table.column_labels(sheet.profile):
+        if readings := [each for each in sheet.readings if each.spot.column == column]:
+            panels[column[:-1]][column[-1]] = readings
     across = min(style.panels_across, len(panels))
     down = math.ceil(len(panels) / across)
     figure = Figure(figsize=(3.4 if across == 1 else 7, 0.5 + 2.1 * down), layout="constrained")
@@ -98,10 +98,9 @@ def _lines(axes: Axes, sheet: Sheet, series: dict[str, list[Reading]]) -> None:
             xs, means = [x for x, _ in stats], [scale * stat.mean for _, stat in stats]
             spreads = [scale * (stat.spread or 0) for _, stat in stats]
             label = f"{name}, paper's measure" if attacked else name
-            look = {"linestyle": ":" if attacked else "-", "markevery": max(1, len(xs) // 10)}
             axes.errorbar(
                 xs, means, spreads if any(spreads) else None, color=colour, marker=marker, ms=3.5, lw=1.2,
-                capsize=2, label=label, **look,
+                capsize=2, label=label, linestyle=":" if attacked else "-", markevery=max(1, len(xs) // 10),
             )  # fmt: skip
         if beside_published:
             axes.plot(
@@ -138,6 +137,7 @@ def _bars(axes: Axes, sheet: Sheet, series: dict[str, list[Reading]]) -> None:
             color=_COLOURS[i],
             edgecolor="white",
             linewidth=0,
+            error_kw={"lw": 0.7},
             hatch="////" * i,
             label=name,
         )

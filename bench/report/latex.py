@@ -1,6 +1,7 @@
 """Grids as booktabs tables, which pdfLaTeX, XeLaTeX and LuaLaTeX all compile."""
 
 import re
+import string
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
@@ -22,8 +23,8 @@ _COMMANDS = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "`": r"\`{}",
-    "–": "--",
-    "—": "---",
+    "–": r"\textendash{}",
+    "—": r"\textemdash{}",
 }
 _MATH = {
     "±": r"\pm",
@@ -63,10 +64,8 @@ def latex(sections: Sequence[Section]) -> str:
 
 
 def escape(text: str) -> str:
-    pieces = map(_character, unicodedata.normalize("NFC", printable(text)))
-    return re.sub("\0(?=\0)", "-{}", "".join("\0" if each == "-" else each for each in pieces)).replace(
-        "\0", "-"
-    )
+    escaped = "".join(map(_character, unicodedata.normalize("NFC", printable(text))))
+    return re.sub("-(?=-)", "-{}", escaped)
 
 
 def _table(section: str, grid: Grid, start: int) -> str:
@@ -92,7 +91,7 @@ def _table(section: str, grid: Grid, start: int) -> str:
         [
             r"\begin{table}[htbp]",
             r"\centering\small",
-            rf"\caption{{{escape(caption)}}}",
+            rf"\caption{{{escape(caption)}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{'l' * stubs}{'r' * len(grid.columns)}}}",
             r"\toprule",
@@ -122,8 +121,8 @@ def _character(character: str) -> str:
         return rf"\ensuremath{{{_MATH[character]}}}"
     if character in _COMMANDS or character.isascii() or character in _LETTERS:
         return _COMMANDS.get(character, character)
-    base, *marks = unicodedata.normalize("NFD", character)
-    if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
+    parts = unicodedata.normalize("NFD", character)
+    if parts[0] in string.ascii_letters and parts[1:] in _ACCENTS:
+        return f"\\{_ACCENTS[parts[1:]]}{{{parts[0]}}}"
     # pdfLaTeX has no glyph for it and would stop, so there it prints its code point. \relax ends the name.
     return rf"\ifdefined\Umathcode\relax {character}\else{{[U+{ord(character):04X}]}}\fi{{}}"

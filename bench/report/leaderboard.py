@@ -42,7 +42,8 @@ def _worst_case(board: Board, places: list[Place], site: bool) -> Grid:
     attacks = [name for name, kind in board.attacks.items() if kind == "norm"]
     average = ["robust_avg"] if set(ROBUST_AVG_COLUMNS) <= set(attacks) else []
     columns = [_accuracy(board, name) for name in ("natural", *attacks, *average)]
-    columns.append(_accuracy(board, WORST_CASE, spell_interval=True))
+    # A phone shows only the first few columns, so there the one that ranks comes first.
+    columns.insert(0 if site else len(columns), _accuracy(board, WORST_CASE, spell_interval=True))
     title = "Embedding attacks" if board.first.settings.modality == "text" else "Leaderboard"
     grid = _ranking(board, title, places, columns, site)
     notes = ["Worst case: right on the clean input and under every attack. It decides the rank."]
@@ -79,8 +80,12 @@ def _paired(board: Board, name: str, places: list[Place], site: bool) -> list[Gr
         "the share answered wrongly."
     )
     ranking.notes[:0] = [Note(note)]
+    for place in places:
+        if place.row.stat(*board.key(name)) and not (place.rank or place.row.missing or board.never_ranked):
+            ranking.notes.append(Note(f"{_name(place.row).text} is not ranked: its copy of {title} differs."))
 
-    lines, rules, columns = [], set(), pair(())
+    lines: list[list[Box]] = []
+    rules, columns = set(), pair(())
     by_kind = {place: place.row.mean("paired", name, "by_kind") or {} for place in places}
     for kind in sorted({kind for kinds in by_kind.values() for kind in kinds}):
         having = [place for place in places if kind in by_kind[place]]
@@ -194,4 +199,4 @@ def _add_flags_and_cost(grid: Grid, places: Sequence[Place]) -> None:
         seconds, sent = place.row.cost["training_seconds"], place.row.cost["bytes_per_round"]
         flags = [words.flag_title(name) for name in place.row.flags]
         line += [Box(words.duration(seconds), seconds), Box(words.size(sent), sent)]
-        line.append(Box("; ".join(flags) or "No findings", len(flags), warning=bool(flags)))
+        line.append(Box("; ".join(flags) or "Clear", len(flags), warning=bool(flags)))

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -55,7 +55,9 @@ class Row:
 
     @cached_property
     def scores(self) -> list[dict[str, Any]]:
-        return [score(record.evaluation).model_dump(exclude={"flags"}) for record in self.records]
+        return [
+            score(record.evaluation).model_dump(mode="json", exclude={"flags"}) for record in self.records
+        ]
 
     @cached_property
     def missing(self) -> list[str]:
@@ -94,7 +96,8 @@ class Row:
 
     def mean(self, *key: str) -> Any:
         """The mean over seeds of a number, or of each number in a nest of them."""
-        return _across([look_up(scores, key) for scores in self.scores], _mean)
+        values = [look_up(scores, key) for scores in self.scores]
+        return values[0] if len(values) == 1 else _across(values, _mean)
 
     def worst_class(self, column: str) -> tuple[str, float] | None:
         names, shares = self.first.evaluation.class_names, self.mean("per_class", column) or []
@@ -210,13 +213,13 @@ def _spread(values: Sequence[float]) -> float | None:
     return round(float(np.std(values, ddof=1)), 12) if len(values) > 1 else None
 
 
-def _across(values: list[Any], combine: Any) -> Any:
+def _across(values: list[Any], combine: Callable[[Sequence[float]], float | None]) -> Any:
     """Combines nests of numbers place by place, keeping what all of them have."""
     if any(value is None for value in values):
         return None
     if isinstance(values[0], dict):
         shared = [key for key in values[0] if all(key in value for value in values)]
         return {key: _across([value[key] for value in values], combine) for key in shared}
-    if isinstance(values[0], list | tuple):
+    if isinstance(values[0], list):
         return [_across(list(place), combine) for place in zip(*values, strict=False)]
     return combine(values)

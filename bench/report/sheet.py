@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +11,7 @@ from bench.record import Record
 from bench.report.row import Row, Stat, group_rows, look_up
 from bench.settings import INCIDENTAL
 from bench.suites import PROFILES, load_suite
-from bench.tables import Entry, Spot, Table
+from bench.tables import Entry, Spot, Table, load_table
 
 _TRACKING = frozenset({"track_every", "track_size", "track_attack"})
 _LAST_ROUNDS = 5
@@ -79,7 +80,7 @@ def fill(table: Table, records: Sequence[Record], profile: str | None, suite: st
             candidates[record.suite, record.method].append(record)
     found: dict[str, list[Row]] = {}
     readings = []
-    for spot in table.spots(profile):
+    for spot in _spots(table.name, profile):
         entry = spot.entry
         if suite not in (None, entry.suite):
             continue
@@ -90,6 +91,11 @@ def fill(table: Table, records: Sequence[Record], profile: str | None, suite: st
     if table.along:
         readings.sort(key=lambda reading: reading.x or 0)
     return Sheet(table, profile, readings, any(len(rows) > 1 for rows in found.values()))
+
+
+@cache
+def _spots(table: str, profile: str) -> list[Spot]:
+    return load_table(table).spots(profile)
 
 
 def _matching(records: Sequence[Record], spot: Spot, profile: str) -> Iterable[Record]:

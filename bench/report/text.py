@@ -14,6 +14,7 @@ from tabulate import tabulate
 from bench.report.grid import Box, Grid, Section, printable
 
 _MOST_COLUMNS = 10
+_LONGEST_GROUP = 12
 _NOTE_WIDTH = 110
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
 _LIST_MARKER = re.compile(r"^(\s*\d*)([-+=.)])(?=\s|$|[-=])")
@@ -25,7 +26,7 @@ def terminal(sections: Sequence[Section]) -> str:
     for section in sections:
         title = printable(section.title)
         blocks += [f"{title}\n{'=' * min(len(title), _NOTE_WIDTH)}"] if title else []
-        for grid in (part for whole in section.grids for part in whole.parts(_MOST_COLUMNS)):
+        for grid in _narrow(section.grids):
             levels = [
                 [text for name, span in level for text in (name, *[""] * (span - 1))]
                 for level in grid.header()
@@ -46,7 +47,7 @@ def markdown(sections: Sequence[Section]) -> str:
     blocks = []
     for section in sections:
         blocks += [f"## {_escape(section.title)}"] if section.title else []
-        for grid in (part for whole in section.grids for part in whole.parts(_MOST_COLUMNS)):
+        for grid in _narrow(section.grids):
             headers = [*grid.stubs, *(" ".join(column) for column in grid.columns)]
             lines = [[_markdown_box(box) for box in line] for line in grid.lines]
             blocks += [f"### {_escape(grid.title)}", _tabulate(grid, lines, [*map(_escape, headers)], "pipe")]
@@ -74,6 +75,13 @@ def as_csv(rows: Sequence[dict[str, Any]]) -> str:
         [_csv_value(value) for value in line] for line in (names, *(map(r.get, names) for r in flat))
     )
     return output.getvalue()
+
+
+def _narrow(grids: Sequence[Grid]) -> Iterator[Grid]:
+    """Plain text cannot span a heading over columns, so groups with long names get a table each."""
+    for grid in grids:
+        longest = max((len(column[0]) for column in grid.columns if len(column) > 1), default=0)
+        yield from grid.parts(1 if longest > _LONGEST_GROUP else _MOST_COLUMNS)
 
 
 def _tabulate(grid: Grid, lines: list[list[str]], headers: list[str], style: str) -> str:

@@ -119,6 +119,9 @@ class Table(_Strict):
         titles = [self.axes[name].title for name in self.rows]
         return tuple(part for title in titles for part in ((title,) if isinstance(title, str) else title))
 
+    def column_labels(self, profile: str) -> list[tuple[str, ...]]:
+        return [labels for labels, _, _ in self._lines(self.columns, profile)]
+
     def spots(self, profile: str) -> list[Spot]:
         """Every value, row by row."""
         if profile not in PROFILES:
