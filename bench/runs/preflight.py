@@ -107,6 +107,7 @@ def _describe(run: Run) -> Planned:
         f"{len(split.clients)} clients; {', '.join(job.attacks)} on {len(split.test)} "
         f"{job.settings.split} examples"
     )
+    summary = "\n    ".join([summary, *run.notes])
     return Planned(job, run.store.folder, run.identity, run.store.log(run.protocol), run.finished(), summary)
 
 

@@ -1,5 +1,6 @@
 """One job, from data to record. Each step first looks for what an earlier attempt saved."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -82,8 +83,17 @@ class Run:
             version("fedrobustbench"),
         )
 
+    @property
+    def notes(self) -> list[str]:
+        """What was left out of the data or the federation."""
+        empty = sum(not len(rows) for rows in self.split.clients)
+        idle = [f"{empty} of {len(self.split.clients)} clients hold no examples and take no part."]
+        return [*self.split.notes, *(idle if empty else [])]
+
     @cached_property
     def model(self) -> Classifier:
+        if torch.cuda.is_initialized():
+            gc.collect()  # The previous run's model may still fill the card.
         with seeded(self.job.seed, "model"):
             return build_model(self.job.settings, self.split).to(default_device())
 
@@ -160,7 +170,6 @@ class Run:
             if tuple(ran) == job.settings.attacks
             else [word for name in ran for word in ("--attack", name)]
         )
-        empty = sum(not len(rows) for rows in self.split.clients)
         return Record(
             suite=job.suite,
             profile=job.profile,
@@ -176,9 +185,7 @@ class Run:
             model=self.model.facts(evaluator.judge.threat),
             environment=trained.environment,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            notes=[f"{empty} of {len(self.split.clients)} clients hold no examples and take no part."]
-            if empty
-            else [],
+            notes=self.notes,
             history=trained.history,
             scores=headline(evaluation),
             evaluation=evaluation,
