@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -17,6 +16,7 @@ from bench.hashing import digest
 
 _CORE = Path(__file__).parent
 _loaded: dict[Path, tuple[str, ModuleType]] = {}
+_hashes: dict[type, str] = {}
 _imported: set[str] = set()
 _added_folders: set[str] = set()
 
@@ -82,9 +82,17 @@ def file_hash(path: Path) -> str:
     return _digest_sources(with_local_imports([path.resolve()]))
 
 
-@cache
 def code_hash(cls: type) -> str:
-    """Changes with the code of a class, its bases and the files beside them that they import; not with comments."""
+    """Changes with the code of a class, its bases and the files beside them that they import; not with comments.
+
+    The first answer stands, since a file edited later is not the code that runs.
+    """
+    if cls not in _hashes:
+        _hashes[cls] = _hash_class(cls)
+    return _hashes[cls]
+
+
+def _hash_class(cls: type) -> str:
     files, bytecode = [], []
     for base in cls.__mro__[:-1]:
         file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")

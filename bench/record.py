@@ -25,7 +25,8 @@ class NewerFormatError(BenchError):
 
 def _unpack_bits(value: object) -> NDArray[np.bool_]:
     if not isinstance(value, str):
-        return np.asarray(value, dtype=bool).reshape(-1)
+        # A copy: a small torch buffer kept from each shard would fragment the heap, and memory would grow.
+        return np.asarray(value, dtype=bool).flatten()
     count, _, payload = value.partition(":")
     packed = np.frombuffer(base64.b64decode(payload, validate=True), np.uint8)
     if len(packed) != (int(count) + 7) // 8:
@@ -39,7 +40,7 @@ def _pack_bits(bits: NDArray[np.bool_]) -> str:
 
 def _unpack_labels(value: object) -> NDArray[np.int64]:
     if not isinstance(value, str):
-        return np.asarray(value, dtype=np.int64).reshape(-1)
+        return np.asarray(value, dtype=np.int64).flatten()
     try:
         raw = zlib.decompressobj().decompress(base64.b64decode(value, validate=True), 4 * MAX_EXAMPLES)
     except zlib.error as error:

@@ -32,7 +32,7 @@ class Registry:
     def __init__(self, plugins: Sequence[Plugin] = ()) -> None:
         loaded = [load_file(plugin) if isinstance(plugin, Path) else plugin for plugin in plugins]
         for plugin, holder in zip(plugins, loaded, strict=True):
-            if not (list(_named(holder, Defence)) or list(_named(holder, AnyAttack))):
+            if not list(_named(holder, (Defence, AnyAttack))):
                 raise BenchError(
                     f'{plugin} has no subclass of bench.Defence or bench.Attack with a name = "...".'
                 )
@@ -94,7 +94,7 @@ def _installed(package: str, kind: str) -> list[ModuleType | type]:
     return [*(import_module(f"{package}.{name}") for name in names), *map(load_entry_point, points)]
 
 
-def _named(holder: ModuleType | type, base: type[T]) -> Iterator[type[T]]:
+def _named(holder: ModuleType | type, base: type | tuple[type, ...]) -> Iterator[Any]:
     for each in vars(holder).values() if isinstance(holder, ModuleType) else [holder]:
         if inspect.isclass(each) and issubclass(each, base) and "name" in vars(each):
             yield each

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from bench import Average, BenchError, Defence, Examples, Server, Settings, Update
+from bench import BenchError, Defence, Examples, Server, Settings, Update
 from bench.data.augment import crop_and_flip
 from bench.data.examples import Source
 from bench.data.split import make_split

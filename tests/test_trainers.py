@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from bench.trainers.fedcart import supervised_contrastive
+from bench.trainers.refinement import head_gradients
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from bench import Batch, Classifier, Client, Examples, Server, Settings, Threat, Update
 from bench.registry import Registry
-from bench.trainers.fedcart import supervised_contrastive
-from bench.trainers.refinement import head_gradients
 
 LN = math.log
 # The inputs are the logits, so these are the predicted probabilities.
@@ -196,3 +196,12 @@ def test_refinement_rescues_a_class_that_the_averaged_head_never_predicts(fields
     for weights, expected in ((defence.deploy(server), refined), (server.weights, broadcast)):
         model.load_shared(weights)
         assert (model(features).argmax(1) == labels).all() == expected
+
+
+def test_a_head_without_a_bias_is_retrained_without_one():
+    model, defence, _, client = refinement(torch.tensor([0, 0, 1]), torch.randn(3, 3), matching_steps=2)
+    model.head.bias = None
+    server = Server(model.shared())
+    defence.setup(model, server)
+    defence.aggregate([Update(0, 1, 0, model.shared(), defence.message(model, client, server))], server)
+    assert set(defence.deploy(server)) == {"head.weight"} and not server.state["auxiliary"][:, -1].any()

@@ -42,7 +42,7 @@ class FedCART(Refinement):
             loss = loss + gamma * supervised_contrastive(features, batch.y.repeat(2), self.temperature)
         return loss
 
-    def views(self, model: Classifier, x: Tensor, x_adv: Tensor) -> list[Tensor]:
+    def views(self, x: Tensor, x_adv: Tensor) -> list[Tensor]:
         return [x] * self.natural_loss + [x_adv] * self.adversarial_loss
 
 

@@ -27,9 +27,9 @@ class Refinement(Defence):
     matching_steps: NonNegativeInt = 100
     matching_lr: PositiveFloat = 0.03
     retraining_steps: NonNegativeInt = 50
-    retraining_lr: PositiveFloat = 0.01
+    retraining_lr: PositiveFloat = 0.03
 
-    def views(self, model: Classifier, x: Tensor, x_adv: Tensor) -> list[Tensor]:
+    def views(self, x: Tensor, x_adv: Tensor) -> list[Tensor]:
         """The inputs whose cross-entropy a prototype is the gradient of."""
         return [x, x_adv]
 
@@ -60,7 +60,7 @@ class Refinement(Defence):
         parts = []
         for rows in torch.cat(list(samples.values())).split(4 * client.settings.batch_size):
             batch = model.batch(client.examples[rows])
-            views = self.views(model, batch.x, client.attack(model, batch))
+            views = self.views(batch.x, client.attack(model, batch))
             with torch.no_grad():
                 parts.append(torch.stack([model.features(x, batch.mask).float() for x in views], 1))
         by_class = torch.cat(parts).split([len(rows) for rows in samples.values()])
@@ -92,9 +92,8 @@ class Refinement(Defence):
         # Classes that no client has yet reported still hold noise, so the head does not learn from them.
         seen = server.state.get("seen", torch.zeros(len(head), dtype=torch.bool, device=head.device)).clone()
         seen[labels] = True
-        head = self._retrain(
-            head if self.auxiliary else _read_head(server), virtual[seen], seen.nonzero()[:, 0]
-        )
+        start = head if self.auxiliary else _read_head(server)
+        head = self._retrain(start, virtual[seen], seen.nonzero()[:, 0], bias="bias" in _head_names(server))
         server.state |= {"auxiliary": head, "virtual": virtual, "seen": seen}
         if not self.auxiliary:
             server.weights = _with_head(server)
@@ -114,10 +113,11 @@ class Refinement(Defence):
             optimizer.step()
         return virtual.detach()
 
-    def _retrain(self, head: Tensor, virtual: Tensor, labels: Tensor) -> Tensor:
+    def _retrain(self, head: Tensor, virtual: Tensor, labels: Tensor, *, bias: bool) -> Tensor:
         """Equation 10: gradient descent on the cross-entropy of the balanced virtual features."""
         for _ in range(self.retraining_steps):
             head = head - self.retraining_lr * head_gradients(head, virtual, labels).mean(0)
+            head[:, -1] *= bias
         return head
 
 

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from bench.attack import Attack
-from bench.attacks.cw import CW
-from bench.attacks.square import Square
 from bench.data.examples import Batch, Examples
 from bench.evaluation.judge import ATTACK_DRAWS, SCORING_DRAWS, Judge
 from bench.losses import margin
 from bench.record import Evaluation, Flag
+from bench.registry import Registry
 from bench.scores import wilson
 from bench.threat import Threat, gradient_of
 
@@ -35,7 +35,10 @@ def audit_model(
     if _is_many(flat := _flat_examples(judge, batch), len(rows)):
         symptoms.append(f"the gradient is zero on {flat} of {len(rows)} examples")
     unbounded = judge.with_threat(_huge(judge.threat, batch))
-    if _is_many(left := len(_survivors(unbounded, CW(steps=50, step_share=0.05), examples, rows)), len(rows)):
+    if _is_many(
+        left := len(_survivors(unbounded, _attack("cw", steps=50, step_share=0.05), examples, rows)),
+        len(rows),
+    ):
         symptoms.append(f"{left} of {len(rows)} examples survive a gradient attack that may change anything")
     if white_box and "fgsm" in evaluation.attacks:
         many_steps = min(int(evaluation.robust(name).sum()) for name in white_box)
@@ -46,10 +49,12 @@ def audit_model(
         standing = np.logical_and.reduce([evaluation.robust(name) for name in white_box])
         rows = torch.from_numpy(np.flatnonzero(standing)[:size])
     else:
-        rows = _survivors(judge, CW(), examples, rows)
+        rows = _survivors(judge, _attack("cw"), examples, rows)
     # Against random inference, a query attack only finds lucky draws.
     broken = (
-        0 if judge.random else len(rows) - len(_survivors(judge, Square(queries=queries), examples, rows))
+        0
+        if judge.random
+        else len(rows) - len(_survivors(judge, _attack("square", queries=queries), examples, rows))
     )
     if _is_many(broken, len(rows)):
         symptoms.append(
@@ -93,6 +98,10 @@ def audit_verdicts(
     return [Flag(name=name, detail=detail) for name, detail in found.items()]
 
 
+def _attack(name: str, **fields: Any) -> Attack:
+    return cast("Attack", replace(Registry().attack(name), **fields))
+
+
 def _is_many(count: int, among: int) -> bool:
     return count >= max(2, _SYMPTOM_SHARE * among)
 
@@ -115,7 +124,8 @@ def _survivors(judge: Judge, attack: Attack, examples: Examples, rows: torch.Ten
     if not len(rows):
         return rows
     clean = torch.ones(len(rows), dtype=torch.bool)
-    return rows[judge.attack(attack, judge.model.batch(examples[rows]), clean, rows)[0].right]
+    verdicts, _ = judge.attack(attack, judge.model.batch(examples[rows]), clean, rows)
+    return rows[torch.from_numpy(verdicts.right)]
 
 
 def _huge(threat: Threat, batch: Batch) -> Threat:

@@ -20,7 +20,7 @@ _RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "r
 class _ChannelsLast(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.to(memory_format=torch.channels_last)
         for module in filter(is_stem, self.model.modules()):
             module.__class__ = StemConv2d
 

@@ -23,7 +23,7 @@ class ImageClassifier(Classifier):
                 width = body.eval()(torch.zeros(1, *shape)).shape[1]
         except RuntimeError as error:
             raise BenchError(f"The model does not fit images of shape {shape}: {error}") from error
-        self.body = body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.body = body.to(memory_format=torch.channels_last)
         self.head = nn.Linear(width, classes)
         self.train()
 

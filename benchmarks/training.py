@@ -1,0 +1,68 @@
+"""A round on CalFAT's CNN against a plain PyTorch loop, and the cost of FedCART's refinement.
+
+Run `python benchmarks/training.py [EXAMPLES]`. It needs CIFAR-10.
+"""
+
+import sys
+
+import torch
+from baselines import Images, PlainCNN, plain_round
+from common import footer, timed
+from tabulate import tabulate
+
+from bench.data.sources import load_source
+from bench.data.split import make_split
+from bench.federation import Federation
+from bench.models.build import build_model, default_device
+from bench.registry import Registry
+from bench.suites import load_suite
+
+
+def federation(
+    method: str, profile: str, fields: dict[str, bool] | None = None, **values: object
+) -> Federation:
+    settings = load_suite("cifar10-lt", profile).settings(method, values)
+    split = make_split(load_source(settings), settings, 0)
+    torch.manual_seed(0)
+    model = build_model(settings, split).to(default_device())
+    return Federation(model, Registry().defence(method, fields or {}), split, settings, 0)
+
+
+def round_seconds(run: Federation) -> float:
+    server = run.start()
+    return timed(lambda: run.run_round(server))[0]
+
+
+def main(size: int) -> None:
+    round_seconds(federation("fedcart", "smoke"))  # Pays for imports.
+    rows = []
+    for method in ("fedpgd", "calfat"):
+        ours = federation(method, "paper", model="calfat-cnn", train_size=size, partition="iid")
+        clients = [
+            Images(ours.examples.inputs[each].cpu(), ours.examples.labels[each]) for each in ours.client_rows
+        ]
+        plain = timed(
+            lambda: plain_round(PlainCNN().to(default_device()), clients, method, default_device())
+        )[0]  # noqa: B023
+        seconds = round_seconds(ours)
+        rows.append(
+            [
+                f"A round of {method}, {size} images",
+                f"{plain:.1f} s",
+                f"{seconds:.1f} s",
+                f"{plain / seconds:.2f}×",
+            ]
+        )
+    print(tabulate(rows, ["Work", "Plain loop", "Ours", "Ratio"], tablefmt="github"))
+
+    without, whole = (
+        round_seconds(federation("fedcart", "small", {"refine": refine})) for refine in (False, True)
+    )
+    print(
+        f"\nFedCART's refinement adds {whole / without - 1:.1%} to a whole `small` round of {without:.1f} s."
+    )
+    print(footer())
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 640)
