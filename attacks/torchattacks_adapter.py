@@ -26,9 +26,9 @@ class TorchAttack(Attack):
         # The library states each attack's norms only in its docstring.
         measures = (self._class().__doc__ or "").partition("Distance Measure :")[2].split("\n")[0]
         if NORMS[settings.norm] not in measures:
+            kind = f"an{measures}" if measures else "not a norm-bounded"
             raise BenchError(
-                f"torchattacks:{self.argument} is {f'an{measures}' if measures else 'no'} attack, "
-                f"and the threat's norm is {settings.norm}."
+                f"torchattacks:{self.argument} is {kind} attack, and the norm is {settings.norm}."
             )
 
     def propose(self, target: Target, batch: Batch) -> Tensor:

@@ -174,7 +174,9 @@ def test_other_weights_fail_the_hash(cli, run):
 
 
 def test_a_removed_flag_fails(cli, run):
-    (record,) = bench.run("quick", "fedavg", profile="small", overrides={"rho": 100, "rounds": 1})
+    (record,) = bench.run(
+        "quick", "fedavg", profile="small", overrides={"rho": 100, "head_size": 100, "rounds": 1}
+    )
     assert "class-collapse" in [flag.name for flag in record.evaluation.flags]
     (folder,) = Path("runs/quick").iterdir()
     assert cli("verify", folder).returncode == 0

@@ -1,5 +1,6 @@
 """Image classifiers from the Hugging Face Hub, with their preprocessing moved inside."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from bench.errors import BenchError
-from bench.models.text_hub import load_config, reading, revision
+from bench.models.text_hub import load_config, model_file, reading, revision
 
 
 class HubImageModel(nn.Module):
@@ -42,6 +43,8 @@ class HubImageModel(nn.Module):
 
 
 def check_hub_model(name: str) -> str:
+    if b'"pretrained_cfg"' in model_file(name, "config.json").read_bytes() and not find_spec("timm"):
+        raise BenchError(f"The model '{name}' needs the timm library. Run: pip install timm")
     config = load_config(name)
     if type(config) not in AutoModelForImageClassification._model_mapping:
         raise BenchError(f"The model '{name}' is a {config.model_type}, which does not classify images.")
