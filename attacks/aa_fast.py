@@ -23,13 +23,15 @@ class _Stage:
     restart: bool = False
 
 
+# Each reach is about twice the largest that a later success needed, on the models that these were tuned on.
 _STAGES = (
-    _Stage(2, 1.0, math.inf),
-    _Stage(8, 1.0, 1.0),
-    _Stage(30, 2.0, 0.2, restart=True),
-    _Stage(100, 2.0, 0.04, restart=True),
-    _Stage(100, 2.0, 0.01, restart=True),
-    _Stage(100, 1.0, 0.005, restart=True),
+    _Stage(1, 1.0, math.inf),
+    _Stage(4, 1.0, 2.0),
+    _Stage(10, 2.0, 0.5, restart=True),
+    _Stage(30, 2.0, 0.25, restart=True),
+    _Stage(100, 2.0, 0.12, restart=True),
+    _Stage(100, 2.0, 0.03, restart=True),
+    _Stage(100, 1.0, 0.015, restart=True),
 )
 
 
@@ -72,11 +74,7 @@ def _search(target: Target, batch: Batch) -> Tensor:
         return values, broken[owner]
 
     for stage in _STAGES:
-        near = (
-            -best <= stage.reach * (best - initial)
-            if math.isfinite(stage.reach)
-            else torch.ones_like(best) > 0
-        )
+        near = (-best <= stage.reach * (best - initial)) | math.isinf(stage.reach)
         pairs = (near & ~broken[owners]).nonzero()[:, 0]
         if not len(pairs):
             break

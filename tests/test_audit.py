@@ -64,7 +64,7 @@ def test_noise_at_inference_is_detected_and_hides_nothing():
     assert set(flags(evaluation)) == {"random-inference"}
     assert one_query < 0.93
     assert evaluation.clean.mean() == pytest.approx(one_query, abs=0.025)
-    assert evaluation.worst_case().mean() <= exactly_robust(model, examples, 0.02).mean() + 0.02
+    assert evaluation.worst_case().mean() <= evaluate(Linear(), examples, STANDARD).worst_case().mean() + 0.02
 
 
 def test_a_model_that_reads_the_label_from_the_perturbation_is_flagged():
