@@ -3,11 +3,10 @@
 import hashlib
 import json
 
-from bench import BenchError, Examples, PairedAttack, PairedSet, Settings, Text
-from bench.data.text_files import data_file
+from bench import BenchError, Examples, PairedAttack, PairedSet, Settings, Text, data_file
 
 # The Hub's copy has no originals.
-URL = "https://raw.githubusercontent.com/adversarialglue/adversarialglue.github.io/HEAD/dataset/dev_ann.json"
+URL = "https://adversarialglue.github.io/dataset/dev_ann.json"
 SHA256 = "c30d236d15577530d9cd62419e1f4116b1835391d373fef51a2a7328ea1b2be3"
 # Each data set's fields, and its classes in the order of GLUE's label ids.
 _TASKS = {

@@ -15,8 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from bench import BenchError, EditAttack, Examples, Settings, Text, missing_extra, unknown
-from bench.files import cache_folder
+from bench import BenchError, EditAttack, Examples, Settings, Text, cache_folder, missing_extra, unknown
 
 BUDGET = 1000
 _QUERIES_AT_ONCE = 128

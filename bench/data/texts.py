@@ -56,12 +56,15 @@ def tidy(source: Source, name: str) -> Source:
     hasher = hashlib.sha256(json.dumps([source.class_names, len(train)]).encode())
     for row in (*train, *test):
         hasher.update(json.dumps(row).encode())
+    dropped = len(source.train) + len(source.test or ()) - len(train) - len(test)
+    note = f"{dropped} rows of the data are left out: they repeat a text, or give it several labels."
     return Source(
         _examples(train),
         _examples(test) if test else None,
         source.class_names,
         hasher.hexdigest()[:16],
         None if owners is None else np.array([owner for _, _, owner in train], np.int64),
+        (*source.notes, note) if dropped else source.notes,
     )
 
 

@@ -39,7 +39,7 @@ def check_text_model(settings: Settings) -> str:
     config = load_config(settings.model)
     if config.is_encoder_decoder or config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         raise BenchError(
-            f"'{settings.model}' is a {config.model_type} model. The text track needs an encoder or a decoder "
+            f"'{settings.model}' is a {config.model_type} model. The text track needs an encoder or decoder "
             "that transformers can load as a sequence classifier."
         )
     if settings.max_length > (longest := _longest_input(config, load_tokenizer(settings.model))):

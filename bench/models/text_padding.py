@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 # In these, tokens meet only in plain full or causal attention, and positions come from `position_ids`.
-_PACKED_DECODERS = ("gemma", "gpt2", "llama", "mistral", "phi", "qwen2", "qwen3")
+_PACKED_DECODERS = ("gemma", "gpt2", "llama", "mistral", "phi", "qwen3")
 _PACKED_ENCODERS = ("bert", "electra", "roberta", "xlm-roberta")
 _ATTENTION = "fedrobustbench_packed"
 # What one more pass through the model costs, in tokens.
