@@ -19,7 +19,8 @@ model = "{model}"
 eps = "8/255"
 rounds = 2
 partition = "iid"
-lr = 0.003
+lr = 0.01
+batch_size = 32
 train_steps = 1
 attacks = ["pgd-5"]
 """
@@ -46,11 +47,12 @@ TABLE = [
 
 
 def write_suite(folder: Path, examples: int, model: str) -> str:
-    """Random images of CIFAR's shape. `wide.py` has 6 MB of weights, so a copy per client would show."""
+    """Noisy patterns of CIFAR's shape. `wide.py` has 6 MB of weights, so a copy per client would show."""
     folder.mkdir()
     rng = np.random.default_rng(0)
-    images = rng.integers(256, size=(examples, 3, 32, 32), dtype=np.uint8)
-    np.savez(folder / "images.npz", x=images, y=np.arange(examples) % 10)
+    patterns, labels = 192 * rng.integers(2, size=(10, 3, 32, 32), dtype=np.uint8), np.arange(examples) % 10
+    images = patterns[labels] + rng.integers(64, size=(examples, 3, 32, 32), dtype=np.uint8)
+    np.savez(folder / "images.npz", x=images, y=labels)
     (folder / "wide.py").write_text(WIDE)
     (folder / "scale.toml").write_text(SUITE.format(model=model))
     return str(folder / "scale.toml")
@@ -88,14 +90,24 @@ def data(folder: Path) -> Iterator[Row]:
     from bench.runs.launch import launch
 
     folder.mkdir()
-    seconds = []
+    seconds, attacks = [], []
     for examples in (100, 2000, 20_000):
         suite = write_suite(folder / str(examples), examples, "light")
         started = time.process_time()
-        launch(suite=suite, profile="small", methods=["fat"], runs=folder / "runs").raise_failures()
+        outcome = launch(suite=suite, profile="small", methods=["fat"], runs=folder / "runs")
         seconds.append(time.process_time() - started)
+        outcome.raise_failures()
+        attacks.append(list(outcome.records[0].evaluation.attacks))
+    if attacks[1] != attacks[2]:
+        sys.exit(f"The audit added an attack at one size only, so the times do not compare: {attacks[1:]}")
     _, small, large = seconds
-    yield "CPU time: 2,000 examples, 20,000", f"{small:.1f} s", f"{large:.1f} s", large / small, "about 10"
+    yield (
+        "CPU time: 2,000 examples, 20,000",
+        f"{small:.1f} s",
+        f"{large:.1f} s",
+        large / small,
+        "about 10 or less",
+    )
 
 
 def disk(folder: Path) -> Iterator[Row]:
