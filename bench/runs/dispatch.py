@@ -58,7 +58,7 @@ def dispatch(
 @dataclass(eq=False)
 class _Attempt:
     task: Task
-    future: Future | None = None
+    future: "Future[Result] | None" = None
     """None while it is put off."""
     due: float = 0.0
     delay: float = _RETRY_SECONDS[0]
@@ -79,7 +79,7 @@ class _Dispatcher:
 
     def __init__(self, client: Client, command: Command, tally: Tally) -> None:
         self.client, self.command, self.tally, self.progress = client, command, tally, tally.progress
-        self._inbox: SimpleQueue[Future | dict[str, Any]] = SimpleQueue()
+        self._inbox: SimpleQueue[Future[Result] | dict[str, Any]] = SimpleQueue()
         self._numbers = itertools.count()
         self._running: dict[str, _Attempt] = {}
         self._put_off: list[_Attempt] = []
@@ -121,7 +121,7 @@ class _Dispatcher:
         self._running[key] = attempt
         attempt.future.add_done_callback(self._inbox.put)
 
-    def _on_future(self, future: Future) -> None:
+    def _on_future(self, future: "Future[Result]") -> None:
         if not (attempt := self._running.pop(str(future.key), None)):
             return
         task = attempt.task
