@@ -36,6 +36,16 @@ INCIDENTAL = frozenset({"track_every", "track_size", "track_attack", "gradient_c
 # Changing these never trains again.
 EVALUATION_ONLY = frozenset({"attacks", "attack_eps", "attack_misclassified", "test_size", "shard_size"})
 
+# What differs for a language model, where the suite does not say: fedEAT's training, and no image attack.
+TEXT_DEFAULTS: dict[str, Any] = {
+    "attacks": ("fgsm", "pgd-20", "cw"),
+    "batch_size": 8,
+    "lr": 2e-4,
+    "optimizer": "adamw",
+    "shard_size": 100,
+    "train_steps": 1,
+}
+
 
 class Settings(BaseModel):
     """docs/suites.md explains each key."""
@@ -101,6 +111,12 @@ class Settings(BaseModel):
     track_every: Count | None = None
     track_size: Count = 200
     track_attack: str = "pgd-10"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_text_defaults(cls, values: Any) -> Any:
+        is_text = isinstance(values, dict) and values.get("modality") == "text"
+        return TEXT_DEFAULTS | values if is_text else values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

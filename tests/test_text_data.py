@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench import BenchError, Examples
+from bench import BenchError, Examples, Settings
 from bench.data.examples import Source
 from bench.data.split import make_split
 from bench.data.texts import load_text_source, tidy
@@ -42,6 +42,7 @@ def test_repeats_conflicts_and_test_texts_leave_the_training_split():
     source = tidy(source_of(train, [("four", 1), ("four", 1), ("five", 0), ("five", 1)]), "toy")
     assert rows_of(source.train) == [("One ", 0), ("three", 1)]
     assert rows_of(source.test) == [("four", 1)]
+    assert source.notes[0].startswith("9 rows")
 
 
 ROWS = [("x", 0), ("X", 0), ("y", 1), ("y", 0), ("z", 1), ("w", 0), ("w", 0), ("v", 1)]
@@ -133,6 +134,12 @@ def test_glue_is_tested_on_validation_and_not_on_its_hidden_labels(copy_of):
 def test_a_faulty_copy_is_refused(suite, columns, message, copy_of):
     with pytest.raises(BenchError, match=message):
         copy_of(suite, train=columns)
+
+
+def test_a_text_suite_that_says_little_gets_a_multi_step_attack_and_no_image_one():
+    settings = Settings(data="mine.csv", modality="text", model="any", eps=0.1, optimizer="sgd")
+    assert (settings.attacks, settings.lr, settings.optimizer) == (("fgsm", "pgd-20", "cw"), 2e-4, "sgd")
+    assert Settings.model_validate_json(settings.model_dump_json()) == settings
 
 
 def test_the_paper_profile_is_appendix_a2():

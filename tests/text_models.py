@@ -70,7 +70,7 @@ def make_network(architecture, labels=CLASSES, **changes):
 def save_base(folder, architecture, **changes):
     """A pretrained model's folder: the body and a tokeniser, with no head."""
     make_network(architecture, **changes).base_model.save_pretrained(folder)
-    make_tokenizer(ends="bert" in architecture or architecture == "electra").save_pretrained(folder)
+    make_tokenizer(ends=architecture in ("bert", "roberta", "xlm-roberta", "electra")).save_pretrained(folder)
     return str(folder)
 
 
