@@ -20,7 +20,7 @@ class FedCART(Refinement):
     natural_loss: bool = True
     adversarial_loss: bool = True
     align: bool = True
-    iota: NonNegativeFloat = 1.0
+    iota: NonNegativeFloat = 3.0
     temperature: PositiveFloat = 0.5
 
     def __post_init__(self) -> None:
