@@ -169,7 +169,7 @@ class TextClassifier(Classifier):
         """The name of the last linear layer to run, and whether it scores every token."""
         if self.transformer.config.is_encoder_decoder:
             raise self._unsupported("it is an encoder-decoder")
-        names = {
+        names: dict[nn.Module, str] = {
             module: name for name, module in self.network.named_modules() if isinstance(module, nn.Linear)
         }
         calls: list[tuple[str, bool]] = []

@@ -157,4 +157,4 @@ def _checkpoint_layers(base: Any) -> None:
             f"{type(base).__name__} has no layers to checkpoint. Set gradient_checkpointing = false."
         )
     for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
