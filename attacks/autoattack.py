@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bench import Attack, Batch, Target
 
-from .library import PlainModel, draw_seed, warnings_as_notes
+from .library import PlainModel, draw_seed, in_batches, warnings_as_notes
 
 NORMS = {"linf": "Linf", "l2": "L2"}
 _TARGETS = 9
-# The library's own loops are paid per batch, so it gets several of the model's slices at once.
-_SLICES_PER_BATCH = 4
 
 
 class AutoAttack(Attack):
@@ -24,19 +21,9 @@ class AutoAttack(Attack):
     def propose(self, target: Target, batch: Batch) -> Tensor:
         if target.threat.eps == 0:
             return batch.x
-        while True:
-            size = target.slicer.size
-            try:
-                with warnings_as_notes("auto-attack", target.notes):
-                    adversary = _adversary(target, batch.x)
-                    adversarial: Tensor = adversary.run_standard_evaluation(
-                        batch.x.float().contiguous(), batch.y, batch_size=_SLICES_PER_BATCH * size
-                    )[0]
-                return adversarial
-            except torch.OutOfMemoryError:
-                if size == 1:
-                    raise
-                target.slicer.size = size // 2
+        with warnings_as_notes("auto-attack", target.notes):
+            run = _adversary(target, batch.x).run_standard_evaluation
+            return in_batches(target, lambda x, y: run(x, y, batch_size=len(x))[0], batch)
 
 
 def square_fits(target: Target, x: Tensor) -> bool:

@@ -2,13 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from bench import Target
+from bench import Batch, Target
 
 
 class PlainModel(nn.Module):
@@ -21,7 +22,15 @@ class PlainModel(nn.Module):
         self.training = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.target.logits(x.flatten().view(x.shape)).float()
+        # Not `target.logits`: the graphs of all slices are alive at once, so smaller ones would save no memory.
+        parts = x.flatten().view(x.shape).split(self.target.slicer.size)
+        return torch.cat([self.model(part, None) for part in parts]).float()
+
+
+def in_batches(target: Target, attack: Callable[[Tensor, Tensor], Tensor], batch: Batch) -> Tensor:
+    """Gives `attack(x, y)` several slices at once, as its loops are paid per batch; fewer if memory runs out."""
+    x, slicer = batch.x.float().contiguous(), replace(target.slicer, size=4 * target.slicer.size)
+    return torch.cat(slicer.map(lambda rows: attack(x[rows], batch.y[rows]).detach(), len(x)))
 
 
 def draw_seed() -> int:

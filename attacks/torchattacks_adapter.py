@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from bench import Attack, Batch, BenchError, Settings, Target, missing_extra, unknown
 
 from .autoattack import NORMS
-from .library import PlainModel, draw_seed
+from .library import PlainModel, draw_seed, in_batches
 
 _TARGETED_DLR = ("APGDT", "AutoAttack")
-_SLICES_PER_BATCH = 4
 
 
 class TorchAttack(Attack):
@@ -51,10 +50,8 @@ class TorchAttack(Attack):
         # The library takes its device from a parameter, which a model need not have.
         model.anchor = nn.Parameter(batch.x.new_zeros(()), requires_grad=False)
         attack = cls(model, **options, **({"seed": draw_seed()} if "seed" in defaults else {}))
-        size = _SLICES_PER_BATCH * target.slicer.size
         with torch.enable_grad():
-            parts = zip(batch.x.float().contiguous().split(size), batch.y.split(size), strict=True)
-            return torch.cat([attack(x, y).detach() for x, y in parts])
+            return in_batches(target, attack, batch)
 
     def _class(self) -> Any:
         try:

@@ -29,6 +29,8 @@ class Target:
     """Whether an example may be left alone once the model gets it wrong."""
     notes: list[str] = field(default_factory=list)
     """What the record should say about this attack, such as a substitution."""
+    rounding: float = 0.0
+    """How far a logit may move when the same input is run in another batch, beyond float32's error."""
 
     def logits(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The model's output, computed slice by slice."""
@@ -41,7 +43,7 @@ class Target:
         logits = logits.detach()
         if not self.stop_early:
             return torch.zeros_like(y, dtype=torch.bool)
-        return margin(logits, y) > 1e-5 * logits.abs().amax(1)
+        return margin(logits, y) > 1e-5 * logits.abs().amax(1) + self.rounding
 
     def ascend(
         self,

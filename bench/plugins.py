@@ -3,13 +3,13 @@
 import ast
 import importlib.util
 import inspect
-import marshal
 import sys
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 from bench.errors import BenchError
 from bench.hashing import digest
@@ -87,21 +87,50 @@ def code_hash(cls: type) -> str:
 
     The first answer stands, since a file edited later is not the code that runs.
     """
+    files = {base: _file_of(base) for base in cls.__mro__[:-1]}
     if cls not in _hashes:
-        _hashes[cls] = _hash_class(cls)
-    return _hashes[cls]
+        _hashes[cls] = _digest_sources(with_local_imports(file for file in files.values() if file))
+    # A notebook's code has no file, and its helpers may be redefined at any time.
+    return digest(
+        _hashes[cls], [_typed_in(base, base.__module__, set()) for base, file in files.items() if not file]
+    )
 
 
-def _hash_class(cls: type) -> str:
-    files, bytecode = [], []
-    for base in cls.__mro__[:-1]:
-        file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
-        if not file.is_file():  # Typed into a notebook.
-            members = vars(base).values()
-            bytecode += [marshal.dumps(each.__code__).hex() for each in members if inspect.isfunction(each)]
-        elif file.parent != _CORE:
-            files.append(file.resolve())
-    return digest(_digest_sources(with_local_imports(files)), bytecode)
+def _file_of(cls: type) -> Path | None:
+    file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+    return file.resolve() if file.is_file() else None
+
+
+def _typed_in(value: Any, home: str, seen: set[int]) -> object:
+    """What identifies a value of the module `home`: its code and constants, and those of the globals that it uses."""
+    value = getattr(value, "fget", None) or getattr(value, "__func__", value)
+    if isinstance(value, CodeType):
+        return [
+            value.co_code.hex(),
+            value.co_names,
+            [_typed_in(each, home, seen) for each in value.co_consts],
+        ]
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    if id(value) in seen:
+        return None
+    if isinstance(value, list | tuple | dict):
+        return [_typed_in(each, home, seen) for each in (value.items() if isinstance(value, dict) else value)]
+    if not (inspect.isfunction(value) or inspect.isclass(value)) or value.__module__ != home:
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    seen.add(id(value))
+    if inspect.isclass(value):
+        members = {name: each for name, each in vars(value).items() if name == "__init__" or name[:2] != "__"}
+        return _typed_in(members, home, seen)
+    used = [value.__globals__.get(name) for name in sorted(_names_in(value.__code__))]
+    enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+    return [_typed_in(each, home, seen) for each in (value.__code__, value.__defaults__, *used, *enclosed)]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(
+        *(_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    )
 
 
 def with_local_imports(paths: Iterable[Path]) -> set[Path]:

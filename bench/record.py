@@ -176,6 +176,8 @@ class Record(_Part):
     command: list[str]
     code_hash: str
     """Of the source of the defence, and of the model if a file defines it."""
+    model_hash: str = ""
+    """Of the source of a model given as FILE.py:FUNCTION."""
     weights_hash: str
     data: Data
     model: dict[str, Any]
@@ -192,14 +194,16 @@ class Record(_Part):
     @property
     def protocol(self) -> str:
         """Records are ranked together only when this is equal."""
-        return protocol_hash(self.suite, self.profile, self.settings, self.data.hash)
+        return protocol_hash(self.suite, self.profile, self.settings, self.data.hash, self.model_hash)
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=1).encode() + b"\n")
 
 
-def protocol_hash(suite: str, profile: str, settings: Settings, data_hash: str) -> str:
-    return digest(suite, profile, settings.without(TUNABLE | INCIDENTAL | {"data", "test_data"}), data_hash)
+def protocol_hash(suite: str, profile: str, settings: Settings, data_hash: str, model_hash: str = "") -> str:
+    """Data, and a model that a file defines, count by their content and not by where they lie."""
+    values = settings.without(TUNABLE | INCIDENTAL | {"data", "test_data"})
+    return digest(suite, profile, values | ({"model": model_hash} if model_hash else {}), data_hash)
 
 
 def load_record(path: Path) -> Record:

@@ -120,6 +120,11 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.train_step_size and self.train_step_size * self.train_steps < 0.5:
+            raise ValueError(
+                f"train_step_size = {self.train_step_size:g} is a share of eps, and {self.train_steps} such steps "
+                "do not reach half of it. For steps of 2/255 at eps = 8/255, write 0.25"
+            )
         if self.modality == "text":
             if self.augment != "none":
                 raise ValueError("augment applies to images only")

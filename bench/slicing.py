@@ -46,6 +46,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and each step then pays for their page faults again.
+
+    Freeing one block just under its 32 MB ceiling raises the size that it keeps (mallopt(3), M_MMAP_THRESHOLD).
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 def slicer_for(model: nn.Module, probe: Batch) -> Slicer:
     """Sizes slices by the activations that a backward pass keeps. No clock is read, so runs repeat exactly."""
     weights = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
@@ -59,6 +67,8 @@ def slicer_for(model: nn.Module, probe: Batch) -> Slicer:
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
         model(probe.x.clone().requires_grad_(), probe.mask)
+    if probe.x.is_cpu:
+        _keep_freed_memory()
     budget = _CPU_BYTES if probe.x.device.type == "cpu" else _ACCELERATOR_BYTES
     fitting = max(1, budget * len(probe) // max(sum(kept.values()), probe.x.nbytes))
     return Slicer(min(max(1 << (fitting.bit_length() - 1), _SIZES[0]), _SIZES[1]))

@@ -4,6 +4,7 @@ Run `python benchmarks/training.py [EXAMPLES]`. It needs CIFAR-10.
 """
 
 import sys
+from functools import partial
 
 import torch
 from baselines import Images, PlainCNN, plain_round
@@ -41,9 +42,9 @@ def main(size: int) -> None:
         clients = [
             Images(ours.examples.inputs[each].cpu(), ours.examples.labels[each]) for each in ours.client_rows
         ]
-        plain = timed(
-            lambda: plain_round(PlainCNN().to(default_device()), clients, method, default_device())
-        )[0]  # noqa: B023
+        plain, _ = timed(
+            partial(plain_round, PlainCNN().to(ours.model.device), clients, method, ours.model.device)
+        )
         seconds = round_seconds(ours)
         rows.append(
             [

@@ -163,3 +163,25 @@ def test_a_model_in_train_mode_is_judged_in_eval_mode_and_given_back_as_it_was()
     assert body[2].training and not model.head.training
     assert model.head.weight.requires_grad and not model.head.bias.requires_grad
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_autoattack_takes_smaller_batches_when_memory_runs_out():
+    def scarce(x):
+        if x.requires_grad and len(x) > 4:
+            raise torch.OutOfMemoryError
+        return x
+
+    model = Linear(before=scarce)
+    examples = examples_for(model, 12)
+    assert not evaluate(model, examples, ["aa"], eps=0.2).robust("aa").any()
+
+
+def test_an_attack_on_a_16_bit_model_does_not_stop_within_its_rounding():
+    # The answer moves by 1% with the size of the batch, as it may in bf16.
+    model, exact = Linear(2, after=lambda z: z + 0.01 * torch.tensor([len(z) % 2 - 0.5, 0.0])), Linear(2)
+    model.coarse = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    examples = examples_for(exact, 600)
+    assert (
+        evaluate(model, examples, ["pgd-20"], eps=0.03).robust("pgd-20")
+        <= exactly_robust(exact, examples, 0.029)
+    ).all()

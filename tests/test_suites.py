@@ -77,6 +77,7 @@ def test_a_jobs_command_gives_the_same_job():
         (lambda: job("rounds"), "KEY=VALUE"),
         (lambda: job("rounds=0"), "rounds = 0"),
         (lambda: job("rounds=true"), "rounds = True"),
+        (lambda: job("train_step_size=2/255"), "is a share of eps"),
         (lambda: job("beta=0"), "beta = 0"),
         (lambda: job("lr=nan"), "lr = nan"),
         (lambda: job("eps=8"), "Did you mean 8/255"),
@@ -117,3 +118,10 @@ def test_a_faulty_suite_file_is_explained(tmp_path, text, message):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(BenchError, match=message):
         plan(str(tmp_path / "mine.toml"), "small")
+
+
+def test_one_method_can_be_tuned_alone_and_attacks_need_no_quotes():
+    changes = parse_assignments(["fat.lr=0.7", "attacks=[fgsm, cw]"])
+    fat, fedavg = plan("digits-lt", "small", methods=["fat", "fedavg"], overrides=changes)
+    assert fat.settings.lr == 0.7 != fedavg.settings.lr
+    assert fat.attacks == fedavg.attacks == ("fgsm", "cw")

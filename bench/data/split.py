@@ -26,6 +26,8 @@ class Split:
     class_names: list[str]
     data: Data
     notes: tuple[str, ...] = ()
+    tracked: Examples | None = None
+    """The test examples behind the training curves, whatever `test_size` is."""
 
     @property
     def train_counts(self) -> list[int]:
@@ -56,7 +58,8 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         )
     kept, _ = _take([rng.permutation(rows) for rows in pool], counts)
     train_rows = np.sort(interleave(kept, balanced=False)[: settings.train_size])
-    test_rows = _test_rows(held, settings)
+    held_rows = _test_rows(held, settings)
+    test_rows = held_rows[: settings.test_size]
     if not len(train_rows) or not len(test_rows):
         raise BenchError(f"'{settings.data}' has too few examples for both a training and a test split.")
 
@@ -70,9 +73,9 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         split_hash=digest_arrays(*(train_rows[rows] for rows in clients), test_rows),
         client_counts=[np.bincount(labels[train_rows[rows]], minlength=classes).tolist() for rows in clients],
     )
-    return Split(
-        source.train[train_rows], clients, held_from[test_rows], source.class_names, data, source.notes
-    )
+    tracked = held_from[held_rows[: settings.track_size]] if settings.track_every else None
+    train, test = source.train[train_rows], held_from[test_rows]
+    return Split(train, clients, test, source.class_names, data, source.notes, tracked)
 
 
 def _take(groups: list[Indices], counts: list[int]) -> tuple[list[Indices], list[Indices]]:
@@ -112,4 +115,4 @@ def _test_rows(groups: list[Indices], settings: Settings) -> Indices:
     if settings.balanced_test:
         smallest = min((len(rows) for rows in groups if len(rows)), default=0)
         groups = [rows[:smallest] for rows in groups]
-    return interleave(groups, balanced=settings.balanced_test)[: settings.test_size]
+    return interleave(groups, balanced=settings.balanced_test)

@@ -66,11 +66,17 @@ class Evaluator:
     ) -> Evaluation:
         """Runs `attacks` and the audit. `known` holds earlier results for the same weights, which are kept."""
         clean = [self._clean_shard(index) for index in self.shards]
+        right = np.concatenate([shard.right for shard in clean])
+        if known and not np.array_equal(known.clean, right):
+            self.progress.warn(
+                "The model's clean verdicts are no longer those on record, so its attacks are dropped."
+            )
+            known = None
         evaluation = Evaluation(
             class_names=self.class_names,
             train_counts=train_counts,
             labels=self.examples.labels.numpy(),
-            clean=np.concatenate([shard.right for shard in clean]),
+            clean=right,
             attacks=dict(known.attacks) if known else {},
             paired=dict(known.paired) if known else {},
         )
@@ -78,9 +84,7 @@ class Evaluator:
             self._add(evaluation, name, attack)
 
         predictions = np.concatenate([shard.predictions for shard in clean])
-        white_box = [
-            name for name, attack in attacks.items() if isinstance(attack, Attack) and attack.gradients_only
-        ]
+        white_box = [name for name in evaluation.attacks if _is_white_box(name, attacks)]
         with seeded(self.seed, "audit"):
             symptoms, suspect = audit_model(self.judge, self.examples, evaluation, white_box)
         has_black_box = evaluation.attacks.keys() & {"aa", BLACK_BOX}
@@ -165,6 +169,14 @@ class Evaluator:
         result = compute()
         write_atomically(path, result.model_dump_json().encode())
         return result
+
+
+def _is_white_box(name: str, attacks: Mapping[str, AnyAttack]) -> bool:
+    try:
+        attack = attacks.get(name) or Registry().attack(name)
+    except BenchError:  # It came from a plug-in that this command lacks.
+        return False
+    return isinstance(attack, Attack) and attack.gradients_only
 
 
 def shard_range(examples: int, settings: Settings) -> range:

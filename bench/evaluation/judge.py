@@ -73,6 +73,13 @@ class _Metered(nn.Module):
         return logits
 
 
+def _coarseness(model: Classifier) -> float:
+    """A few rounding errors of the model's arithmetic, as a share of its logits. CUDA convolves in TF32."""
+    if any(each.dtype in (torch.bfloat16, torch.float16) for each in model.parameters()):
+        return 5e-2
+    return 0.0 if model.device.type == "cpu" else 2e-3
+
+
 class Judge:
     """Runs attacks and scores their proposals on the model as given. Use it inside `untouched(model)`."""
 
@@ -84,6 +91,7 @@ class Judge:
             self.slicer = slicer_for(model, self._probe[:4])
             first, *others = (self.logits(self._probe) for _ in range(4))
         self.classes = first.shape[1]
+        self._rounding = _coarseness(model) * float(first.abs().max())
         self.random = any(bool((first - other).abs().max() > 1e-5 * first.abs().max()) for other in others)
 
     def logits(self, batch: Batch) -> Tensor:
@@ -120,7 +128,14 @@ class Judge:
                 meters.append(_Metered(model, ATTACK_DRAWS if self.random else 1))
                 stop_early = stop_early and not self.random
                 target = Target(
-                    meters[-1], self.threat, self.classes, self.slicer, self.random, stop_early, notes
+                    meters[-1],
+                    self.threat,
+                    self.classes,
+                    self.slicer,
+                    self.random,
+                    stop_early,
+                    notes,
+                    self._rounding,
                 )
                 # Indexed twice, so that an attack that writes to its batch cannot move the ball's centre.
                 x[rows] = self._within_threat(attack, attack.propose(target, batch[rows]), batch[rows])

@@ -11,7 +11,7 @@ from typing import Any
 from bench.errors import BenchError, unknown
 from bench.models.build import default_device
 from bench.registry import Plugin, Registry
-from bench.settings import Settings
+from bench.settings import TUNABLE, Settings
 from bench.suites import Suite, load_suite
 
 
@@ -74,7 +74,7 @@ def plan(
     jobs = []
     for seed in dict.fromkeys(seeds or loaded.header.seeds):
         for method in methods:
-            settings = loaded.settings(method, for_suite)
+            settings = loaded.settings(method, for_suite[method])
             fields = _hyperparameters(loaded, registry, method, for_method[method])
             changed = _changes(loaded, registry, method, settings, fields)
             names = tuple(dict.fromkeys(attacks or settings.attacks))
@@ -117,11 +117,12 @@ def plan(
 
 def _route(
     overrides: Mapping[str, Any], methods: list[str], registry: Registry
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Sorts keys into the suite's settings and each method's fields. `suite.` or `METHOD.` settles a clash."""
+) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, Any]]]:
+    """Sorts keys into each method's settings and its fields. `suite.` or `METHOD.` settles a clash."""
     fields = {method: registry.fields(method) for method in methods}
     for_suite: dict[str, Any] = {}
     for_method: dict[str, dict[str, Any]] = {method: {} for method in methods}
+    tuned: dict[str, dict[str, Any]] = {method: {} for method in methods}
     for full_key, value in overrides.items():
         scope, _, key = full_key.rpartition(".")
         if scope and scope != "suite" and scope not in methods:
@@ -132,14 +133,16 @@ def _route(
             raise BenchError(
                 f"'{key}' is both a setting and a field of {owners[0]}. Write suite.{key} or {owners[0]}.{key}."
             )
-        if is_setting:
+        if key in TUNABLE and scope in methods and not owners:
+            tuned[scope][key] = value
+        elif is_setting:
             for_suite[key] = value
         elif not owners:
             everything = [*Settings.model_fields, *(field for each in fields.values() for field in each)]
             raise unknown("key", key, fields.get(scope, everything))
         for method in owners:
             for_method[method][key] = value
-    return for_suite, for_method
+    return {method: for_suite | tuned[method] for method in methods}, for_method
 
 
 def _hyperparameters(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ from bench.models.build import build_model, check_model, default_device
 from bench.models.classifier import Classifier
 from bench.plugins import code_hash
 from bench.progress import Progress
-from bench.record import Record, Round, Verdicts, protocol_hash
+from bench.record import Evaluation, Record, Round, Verdicts, protocol_hash
 from bench.registry import Registry
 from bench.runs.environment import environment
 from bench.runs.plan import Job
@@ -65,8 +66,12 @@ class Run:
         self.job, self.progress = job, progress or Progress()
         self.registry = Registry(job.plugins)
         self.split = split or make_split(load_source(job.settings), job.settings, job.seed)
-        self.protocol = protocol_hash(job.suite, job.profile, job.settings, self.split.data.hash)
-        self.code_hash = digest(code_hash(self.registry.defence_class(job.method)), check_model(job.settings))
+        model, (_, in_file, function) = check_model(job.settings), job.settings.model.partition(".py:")
+        self.model_hash = digest(model, function) if in_file else ""
+        self.protocol = protocol_hash(
+            job.suite, job.profile, job.settings, self.split.data.hash, self.model_hash
+        )
+        self.code_hash = digest(code_hash(self.registry.defence_class(job.method)), model)
         training = job.settings.without(EVALUATION_ONLY | {"data", "test_data"})
         key = digest(
             training, job.hyperparameters, self.code_hash, self.split.data.hash, self.split.data.client_counts
@@ -159,17 +164,6 @@ class Run:
         with self.evaluator(trained) as evaluator:
             earlier = known.evaluation if known else None
             evaluation = evaluator.evaluate(self.attacks, self.split.train_counts, earlier)
-        extra = [
-            name for name in (*evaluation.attacks, *evaluation.paired) if name not in job.settings.attacks
-        ]
-        ran = [
-            name for name in job.settings.attacks if name in evaluation.attacks | evaluation.paired
-        ] + extra
-        options = (
-            []
-            if tuple(ran) == job.settings.attacks
-            else [word for name in ran for word in ("--attack", name)]
-        )
         return Record(
             suite=job.suite,
             profile=job.profile,
@@ -178,8 +172,9 @@ class Run:
             settings=job.settings,
             hyperparameters=job.hyperparameters,
             overrides=job.overrides,
-            command=[*job.command, *options],
+            command=_command(job, evaluation, known),
             code_hash=self.code_hash,
+            model_hash=self.model_hash,
             weights_hash=trained.weights_hash,
             data=self.split.data,
             model=self.model.facts(evaluator.judge.threat),
@@ -226,17 +221,29 @@ class Run:
             raise BenchError(
                 f"track_attack must perturb pixels or embeddings, and '{settings.track_attack}' does not."
             )
-        examples = model.encode(self.split.test[: settings.track_size])
+        examples = model.encode(self.split.tracked or self.split.test)
         with untouched(model), seeded(self.job.seed, "track", entry.round):
             judge = Judge(model, model.threat(settings.norm, settings.eps, settings.eps_unit), examples)
             batch, positions = model.batch(examples), torch.arange(len(examples))
             clean = judge.right(batch, positions)
             verdicts, _ = judge.attack(
-                attack, batch, clean, positions, misclassified=settings.attack_misclassified
+                attack, batch, clean, positions, misclassified=settings.modality == "text"
             )
         entry.natural = float(clean.numpy().mean())
         entry.robust = float((clean.numpy() & verdicts.right).mean())
         entry.attacked = float(verdicts.right.mean()) if verdicts.misclassified_attacked else None
+
+
+def _command(job: Job, evaluation: Evaluation, known: Record | None) -> list[str]:
+    """The command that gives all of a record, which may have grown over several."""
+    command, standard = list(job.command), job.settings.attacks
+    ran = [*evaluation.attacks, *evaluation.paired]
+    if set(ran) != set(standard):
+        command += [word for name in ran for word in ("--attack", name)]
+    for flag, file in pairwise(known.command if known else ()):
+        if flag == "--plugin" and file not in command:
+            command += [flag, file]
+    return command
 
 
 def _as_if_loaded(tensors: Tensors) -> Tensors:

@@ -15,7 +15,7 @@ from bench.settings import TUNABLE, Settings
 
 PROFILES = ("smoke", "small", "paper")
 _FOLDER = Path(__file__).parent
-_SMOKE = {"rounds": 2, "train_size": 256, "test_size": 20, "min_client_size": 1}
+_SMOKE = {"rounds": 2, "train_size": 256, "test_size": 20, "track_size": 20, "min_client_size": 1}
 _FILE_OR_PATH = re.compile(r"^[.~]|\.py:|\.(npz|csv|tsv|txt|jsonl?|ndjson|parquet|pt)$", re.IGNORECASE)
 _PATH_KEYS = ("data", "test_data", "model")
 
@@ -45,6 +45,8 @@ class Suite:
         values = {**self.values, **tuned, **(overrides or {})}
         for key in values.keys() - Settings.model_fields.keys():
             raise unknown("setting", key, [*Settings.model_fields, *_Header.model_fields])
+        if isinstance(values.get("attacks"), str):
+            values["attacks"] = [name.strip() for name in values["attacks"].strip("[]").split(",")]
         for key, value in values.items():
             if isinstance(value, bool) and Settings.model_fields[key].annotation is not bool:
                 raise BenchError(f"Suite '{self.name}': {key} = {value}: this is not a switch")
