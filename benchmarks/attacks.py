@@ -23,14 +23,14 @@ QUICK = {
     "clients": 1,
     "train_steps": 1,
     "train_step_size": 1.25,
-    "momentum": 0.9,
+    "optimizer": "adamw",
     "augment": "none",
 }
 
 
 def plain_cnn() -> tuple[nn.Module, Tensor, Tensor]:
     ours, test = trained(
-        "cifar10-lt", "fedpgd", model="calfat-cnn", train_size=6000, rounds=3, lr=0.02, **QUICK
+        "cifar10-lt", "fat", model="calfat-cnn", train_size=6000, rounds=3, lr=1e-3, **QUICK
     )
     model = PlainCNN().to(ours.device)
     model.load_state_dict(dict(zip(model.state_dict(), ours.state_dict().values(), strict=True)))
@@ -39,7 +39,7 @@ def plain_cnn() -> tuple[nn.Module, Tensor, Tensor]:
 
 def plain_resnet() -> tuple[nn.Module, Tensor, Tensor]:
     ours, test = trained(
-        "cifar10-lt", "fedpgd", model="resnet18-cifar", train_size=1000, rounds=1, lr=0.01, **QUICK
+        "cifar10-lt", "fat", model="resnet18-cifar", train_size=1000, rounds=1, lr=1e-3, **QUICK
     )
     model = nn.Sequential(*ours.body.children(), ours.head).to(memory_format=torch.contiguous_format)  # type: ignore
     model[1].conv1.__class__ = nn.Conv2d
