@@ -29,9 +29,7 @@ QUICK = {
 
 
 def plain_cnn() -> tuple[nn.Module, Tensor, Tensor]:
-    ours, test = trained(
-        "cifar10-lt", "fat", model="calfat-cnn", train_size=6000, rounds=3, lr=1e-3, **QUICK
-    )
+    ours, test = trained("cifar10-lt", "fat", model="calfat-cnn", train_size=6000, rounds=3, lr=1e-3, **QUICK)
     model = PlainCNN().to(ours.device)
     model.load_state_dict(dict(zip(model.state_dict(), ours.state_dict().values(), strict=True)))
     return model.eval(), (test.inputs / 255).to(ours.device), test.labels.to(ours.device)

@@ -69,7 +69,7 @@ class RemoteCluster:
             client = Client(self.address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, RuntimeError, TypeError) as error:  # The last two are how missing TLS keys show.
             raise BenchError(f"Cannot reach a Dask scheduler at {self.address}: {error}") from error
-        with client:
+        with _client_silenced(), client:
             yield client
 
 
@@ -131,6 +131,18 @@ def gpu_variables(workers: int, gpus: int) -> list[dict[str, str]]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = visible.split(",") if visible else [str(index) for index in range(gpus)]
     return [{"CUDA_VISIBLE_DEVICES": cards[index % gpus].strip()} for index in range(workers)]
+
+
+@contextmanager
+def _client_silenced() -> Iterator[None]:
+    """Dask logs a traceback for a lost scheduler, which the command reports in one line of its own."""
+    logger = logging.getLogger("distributed.client")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextmanager
