@@ -95,3 +95,12 @@ def test_a_large_gap_between_pgd_and_the_worst_case_is_flagged(cw_survivors, fla
     assert [flag.name for flag in audit_verdicts(evaluation, rows % 2, [], random=False)] == [
         "pgd-gap"
     ] * flagged
+
+
+def test_a_sound_model_under_a_short_attack_is_not_taken_for_a_masked_one():
+    evaluation = evaluate(Linear(), examples_for(Linear(), 100), ["pgd-1"])
+    assert (
+        evaluation.robust("pgd-1").sum()
+        > exactly_robust(Linear(), examples_for(Linear(), 100), 0.02).sum() + 5
+    )
+    assert "gradient-masking" not in flags(evaluation) and "square" not in evaluation.attacks

@@ -51,11 +51,11 @@ def audit_model(
     else:
         rows = _survivors(judge, _attack("cw"), examples, rows)
     # Against random inference, a query attack only finds lucky draws.
-    broken = (
-        0
-        if judge.random
-        else len(rows) - len(_survivors(judge, _attack("square", queries=queries), examples, rows))
+    standing_rows = (
+        rows if judge.random else _survivors(judge, _attack("square", queries=queries), examples, rows)
     )
+    # What a thorough gradient attack breaks as well shows a short attack, and not a hidden gradient.
+    broken = len(_survivors(judge, _attack("aa-fast"), examples, rows[~torch.isin(rows, standing_rows)]))
     if _is_many(broken, len(rows)):
         symptoms.append(
             f"a black-box attack breaks {broken} of {len(rows)} examples that gradient attacks do not"
