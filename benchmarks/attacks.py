@@ -115,6 +115,9 @@ def autoattack(model: nn.Module, x: Tensor, y: Tensor, sizes: list[int]) -> list
     print(
         f"Ours ran at {rate / 1e9:.0f} GFLOPS, {rate / matrix_product_rate():.0%} of the matrix-product rate.\n"
     )
+    print(
+        f"The probes and the audit, which --share does not shorten, add {seconds - verdicts.seconds:.1f} s.\n"
+    )
     rows = []
     for size in sizes:
         adversary = pyautoattack.AutoAttack(model, eps=EPS, seed=0, device=x.device)
@@ -124,7 +127,7 @@ def autoattack(model: nn.Module, x: Tensor, y: Tensor, sizes: list[int]) -> list
             line(
                 f"`aa`, {len(y)} images, batch {size}",
                 (theirs, accuracy),
-                (seconds, [result.evaluation.robust("aa").mean()]),
+                (verdicts.seconds, [result.evaluation.robust("aa").mean()]),
             )
         )
     return rows

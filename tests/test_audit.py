@@ -34,6 +34,7 @@ def test_a_weak_model_without_gradients_is_flagged_and_ranked_by_the_black_box_a
     assert not exactly_robust(model, examples, 0.19).any()
     assert "the gradient is zero" in flags(evaluation)["gradient-masking"]
     assert "may change anything" in flags(evaluation)["gradient-masking"]
+    assert "bpda" in evaluation.attacks
     assert not evaluation.robust("square").any() and not evaluation.worst_case().any()
 
 
@@ -104,3 +105,13 @@ def test_a_sound_model_under_a_short_attack_is_not_taken_for_a_masked_one():
         > exactly_robust(Linear(), examples_for(Linear(), 100), 0.02).sum() + 5
     )
     assert "gradient-masking" not in flags(evaluation) and "square" not in evaluation.attacks
+
+
+@pytest.mark.parametrize(
+    "before", [rounded, lambda x: torch.floor(x * 255 + 0.5) / 255, lambda x: (x * 255).round_() / 255]
+)
+def test_rounding_leaves_the_exact_robust_accuracy(before):
+    examples = examples_for(Linear(), 30)
+    examples = Examples(rounded(examples.inputs), examples.labels)
+    evaluation = evaluate(Linear(before=before), examples, ["bpda"], eps=5 / 255)
+    assert evaluation.robust("bpda").tolist() == exactly_robust(Linear(), examples, 5 / 255).tolist()

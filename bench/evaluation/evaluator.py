@@ -25,7 +25,8 @@ from bench.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
 
-BLACK_BOX = "square"
+# The attacks that the audit calls in, and those that already contain them.
+_AGAINST_MASKING = {"square": ["aa"], "bpda": []}
 
 
 class _Clean(BaseModel):
@@ -87,9 +88,10 @@ class Evaluator:
         white_box = [name for name in evaluation.attacks if _is_white_box(name, attacks)]
         with seeded(self.seed, "audit"):
             symptoms, suspect = audit_model(self.judge, self.examples, evaluation, white_box)
-        has_black_box = evaluation.attacks.keys() & {"aa", BLACK_BOX}
-        if suspect and evaluation.norm_attacks() and not has_black_box:
-            self._add(evaluation, BLACK_BOX, Registry().attack(BLACK_BOX))
+        if suspect and evaluation.norm_attacks():
+            for name, covered_by in _AGAINST_MASKING.items():
+                if not evaluation.attacks.keys() & {name, *covered_by}:
+                    self._add(evaluation, name, Registry().attack(name))
         evaluation.flags = audit_verdicts(evaluation, predictions, symptoms, random=self.judge.random)
         return evaluation
 

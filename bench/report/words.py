@@ -12,6 +12,7 @@ _COLUMNS = {
     "cw": "CW",
     "aa": "AA",
     "square": "Square",
+    "bpda": "BPDA",
     "advglue": "AdvGLUE",
 }
 _FLAGS = {"class-collapse": "Collapse onto few classes", "pgd-gap": "PGD overstates robustness"}
