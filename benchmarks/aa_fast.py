@@ -1,6 +1,7 @@
 """`aa-fast` against standard AutoAttack, example by example, on models that it was not tuned on.
 
-Run `python benchmarks/aa_fast.py [IMAGES]`. It needs CIFAR-10, CIFAR-100 and Fashion-MNIST.
+Run `python benchmarks/aa_fast.py [IMAGES [WORD]]`, where WORD picks models by name.
+It needs CIFAR-10, CIFAR-100 and Fashion-MNIST.
 """
 
 import sys
@@ -51,9 +52,11 @@ def cases() -> Iterator[tuple[str, nn.Module, bench.Examples, str, float]]:
     yield case("Fashion-MNIST, FedTRADES", "fmnist-lt", "fedtrades", "l2", 1.5, **SHORT)
 
 
-def main(n: int) -> None:
+def main(n: int, word: str = "") -> None:
     rows, ratios = [], []
     for name, model, test, norm, eps in cases():
+        if word not in name:
+            continue
         device = next(model.parameters()).device
         x, y = (test.inputs[:n] / 255).to(device), test.labels[:n].to(device)
         bench.evaluate(model, x[:2], y[:2], eps=eps, norm=norm, attacks=["fgsm"])  # type: ignore
@@ -83,4 +86,4 @@ def main(n: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000, *sys.argv[2:3])

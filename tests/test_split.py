@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from bench.data.partition import partition
 from bench.data.sampling import long_tail_counts
 from bench.data.sources import load_source
 from bench.data.split import make_split
+from bench.record import load_record, protocol_hash
 from bench.suites import load_suite
 
 
@@ -122,3 +125,7 @@ def test_every_method_sees_the_same_real_long_tail(real_data):
     first, second = (make_split(data, suite.settings(method), 0) for method in ("calfat", "fedcart"))
     assert first.data == second.data and len(first.train) == 13996
     assert len(set(first.test.labels.bincount().tolist())) == 1
+    # A new run must meet the shipped rows on their own split.
+    shipped = load_record(Path(__file__).parents[1] / "leaderboards/cifar10-lt/fedcart-small-seed0.json")
+    assert first.data == shipped.data
+    assert protocol_hash("cifar10-lt", "small", suite.settings("mine"), first.data.hash) == shipped.protocol
