@@ -18,20 +18,18 @@ class _Stage:
     steps: int
     first_step: float
     """As a share of ε. The size then falls to nearly nothing along a cosine."""
-    reach: float
-    """A pair enters if its distance from 0 is under this share of what its margin has gained so far."""
+    reaches: tuple[float, ...]
+    """A pair gets a try for each of these shares of its margin's gain so far that would take it past 0."""
     restart: bool = False
 
 
 # Each reach is about twice the largest that a later success needed, on the models that these were tuned on.
 _STAGES = (
-    _Stage(1, 1.0, math.inf),
-    _Stage(4, 1.0, 2.0),
-    _Stage(10, 2.0, 0.5, restart=True),
-    _Stage(30, 2.0, 0.25, restart=True),
-    _Stage(100, 2.0, 0.12, restart=True),
-    _Stage(100, 2.0, 0.03, restart=True),
-    _Stage(100, 1.0, 0.015, restart=True),
+    _Stage(1, 1.0, (math.inf,)),
+    _Stage(4, 1.0, (2.0,)),
+    _Stage(10, 2.0, (0.5,), restart=True),
+    _Stage(30, 2.0, (0.25,), restart=True),
+    _Stage(100, 2.0, (0.12, 0.04, 0.02), restart=True),
 )
 
 
@@ -53,6 +51,8 @@ def _search(target: Target, batch: Batch) -> Tensor:
     with torch.no_grad():
         logits, clean = target.logits(found, batch.mask), target.logits(batch.x, batch.mask).float()
     worst, broken = margin(logits, batch.y), target.broken(logits, batch.y)
+    # A spare last row takes the writes that do not count, since picking out the others would stall a GPU.
+    spare, found, broken = len(batch), torch.cat([found, found[:1]]), torch.cat([broken, broken[:1]])
 
     gaps = (clean - clean.gather(1, batch.y[:, None])).scatter(1, batch.y[:, None], -torch.inf)
     initial, rivals = (values.flatten() for values in gaps.topk(min(_TARGETS, target.classes - 1)))
@@ -64,22 +64,22 @@ def _search(target: Target, batch: Batch) -> Tensor:
         owner, y = owners[pair], batch.y[owners[pair]]
         logits = target.model(x, batch.mask_of(owner)).float()
         values = (logits.gather(1, rivals[pair, None]) - logits.gather(1, y[:, None]))[:, 0]
-        best[pair] = torch.maximum(best[pair], values.detach().nan_to_num(-torch.inf))
+        best.scatter_reduce_(0, pair, values.detach().nan_to_num(-torch.inf), "amax")
         margins = margin(logits.detach(), y).nan_to_num(-torch.inf)
         previous = worst[owner]
         worst.scatter_reduce_(0, owner, margins, "amax")
         record = (margins > previous) & (margins == worst[owner])
-        found[owner[record]] = x.detach()[record]
-        broken[owner[target.broken(logits, y)]] = True
+        found[owner.where(record, spare)] = x.detach()
+        broken.index_fill_(0, owner.where(target.broken(logits, y), spare), True)
         return values, broken[owner]
 
     for stage in _STAGES:
-        near = (-best <= stage.reach * (best - initial)) | math.isinf(stage.reach)
-        pairs = (near & ~broken[owners]).nonzero()[:, 0]
+        near = [(-best <= reach * (best - initial)) | math.isinf(reach) for reach in stage.reaches]
+        pairs = (torch.stack(near) & ~broken[owners]).nonzero()[:, 1]
         if not len(pairs):
             break
         x, mask = batch.x[owners[pairs]], batch.mask_of(owners[pairs])
-        points[pairs] = target.threat.maximise(
+        ends = target.threat.maximise(
             objective,
             x,
             steps=stage.steps,
@@ -89,8 +89,10 @@ def _search(target: Target, batch: Batch) -> Tensor:
             slicer=target.slicer,
         )
         with torch.no_grad():
-            target.slicer.map(lambda rows: objective(points[pairs[rows]], rows), len(pairs))  # noqa: B023
-    return found
+            target.slicer.map(lambda rows: objective(ends[rows], rows), len(pairs))  # noqa: B023
+        if not stage.restart:
+            points[pairs] = ends
+    return found[:spare]
 
 
 def _cosine(first: float, steps: int) -> Callable[[int], float]:

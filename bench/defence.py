@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from bench.data.examples import Batch, Examples
 from bench.losses import log_odds
-from bench.models.classifier import Classifier, eval_mode
+from bench.models.classifier import Classifier, eval_mode, frozen
 from bench.settings import Settings
 from bench.slicing import Slicer
 from bench.threat import Rows, Threat
@@ -64,7 +64,7 @@ class Client:
         if start is None and first_gradient is None and self.settings.modality == "image":
             start = self.threat.random_point(batch.x)
         share = self.settings.train_step_size
-        with eval_mode(model):
+        with eval_mode(model), frozen(model):
             return self.threat.maximise(
                 objective,
                 batch.x,

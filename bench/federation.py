@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,7 +15,8 @@ from bench.data.split import Split
 from bench.defence import Client, Defence, Server, Tensors, Update
 from bench.errors import BenchError
 from bench.hashing import derive_seed
-from bench.models.classifier import Classifier, eval_mode
+from bench.models.agreement import Response
+from bench.models.classifier import Classifier, eval_mode, frozen
 from bench.record import Round
 from bench.seeding import seeded
 from bench.settings import Settings
@@ -87,7 +90,7 @@ class Federation:
         if message:
             self.model.load_shared(server.weights)
         try:
-            with seeded(self.seed, "train", server.round, index):
+            with self._through(self._training_features), seeded(self.seed, "train", server.round, index):
                 loss = self._train(client)
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -101,6 +104,28 @@ class Federation:
         weight = len(examples) if self.settings.averaging == "weighted" else 1
         return Update(index, weight, loss, self._weights(), message)
 
+    @cached_property
+    def _training_features(self) -> Callable[..., torch.Tensor] | None:
+        """The compiled `features`, if they are asked for and match the model's on a probe batch."""
+        if self.settings.compile:
+            model = self.model
+            with suppress(Exception), eval_mode(model), frozen(model), seeded(self.seed, "probe"):
+                probe = model.batch(self.examples[:8])
+                expected, features = Response.of(model, probe), torch.compile(model.features, dynamic=True)
+                with self._through(features):
+                    return features if Response.of(model, probe).matches(expected) else None
+        return None
+
+    @contextmanager
+    def _through(self, features: Callable[..., torch.Tensor] | None) -> Iterator[None]:
+        if features:
+            vars(self.model)["features"] = features
+        try:
+            yield
+        finally:
+            if features:
+                del vars(self.model)["features"]
+
     def _weights(self) -> Tensors:
         return {name: tensor.clone() for name, tensor in self.model.shared().items()}
 
@@ -112,13 +137,14 @@ class Federation:
         mixed = settings.precision == "bf16" and settings.modality == "image"
         total = torch.zeros((), device=model.device)
         for _ in range(settings.local_epochs):
-            for rows in batches(len(client.examples), settings.batch_size):
+            for rows in batches(len(client.examples), settings.batch_size, model.device):
                 examples = client.examples[rows]
                 if settings.augment != "none":
                     images = crop_and_flip(examples.inputs, flip=settings.augment == "crop-flip")
                     examples = replace(examples, inputs=images)
                 optimizer.zero_grad()
-                with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
+                # Cached casts would carry over from an attack's frozen weights, and cut the gradient.
+                with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
                     loss = self.defence.loss(model, model.batch(examples), client)
                 if not isinstance(loss, torch.Tensor) or loss.ndim:
                     raise BenchError(f"{self.defence.name}: loss() must return a tensor with one number.")
@@ -148,9 +174,9 @@ class Federation:
         )
 
 
-def batches(n: int, size: int) -> list[torch.Tensor]:
+def batches(n: int, size: int, device: torch.device | None = None) -> list[torch.Tensor]:
     """A shuffled epoch that skips nothing. A lone last example joins the batch before it, for BatchNorm."""
-    parts = list(torch.randperm(n).split(size))
+    parts = list(torch.randperm(n).to(device).split(size))
     if size > 1 and len(parts) > 1 and len(parts[-1]) == 1:
         parts[-2:] = [torch.cat(parts[-2:])]
     return parts

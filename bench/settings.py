@@ -31,8 +31,10 @@ Norm = Annotated[Literal["linf", "l2"], BeforeValidator(_lower)]
 TUNABLE = frozenset(
     {"batch_size", "optimizer", "lr", "schedule", "momentum", "weight_decay", "clip_norm", "averaging"}
 )
-# These change what is logged or how memory is used, and not what is measured.
-INCIDENTAL = frozenset({"track_every", "track_size", "track_attack", "gradient_checkpointing", "shard_size"})
+# These change what is logged or how memory and time are used, and not what is measured.
+INCIDENTAL = frozenset(
+    {"track_every", "track_size", "track_attack", "gradient_checkpointing", "compile", "shard_size"}
+)
 # Changing these never trains again.
 EVALUATION_ONLY = frozenset({"attacks", "attack_eps", "attack_misclassified", "test_size", "shard_size"})
 
@@ -85,6 +87,7 @@ class Settings(BaseModel):
     lora_targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
     gradient_checkpointing: bool = False
+    compile: bool = False
 
     rounds: Annotated[int, Field(ge=1, le=100_000)] = 20
     local_epochs: Annotated[int, Field(ge=1, le=1000)] = 1
@@ -128,6 +131,8 @@ class Settings(BaseModel):
         if self.modality == "text":
             if self.augment != "none":
                 raise ValueError("augment applies to images only")
+            if self.compile:
+                raise ValueError("compile applies to images only")
         elif self.eps_unit == "rms":
             raise ValueError("eps_unit = 'rms' applies to text models only")
         else:

@@ -12,6 +12,10 @@ Rows = slice | Tensor
 Objective = Callable[[Tensor, Rows], Tensor | tuple[Tensor, Tensor]]
 """Given some rows' inputs and which rows they are: the value to raise for each, and optionally which are done."""
 
+# Dropping the rows that are done makes the host wait for the device, so it is done between bursts of steps.
+_BURSTS = {"cpu": 1}
+_ACCELERATOR_BURST = 10
+
 
 @dataclass(frozen=True)
 class Threat:
@@ -100,15 +104,19 @@ class Threat:
             moved = torch.add(here, self.direction(gradient), alpha=size(step) if callable(size) else size)
             moved = self.project(moved, x[rows], None if mask is None else mask[rows])
             if done is not None:
-                moved[done] = here[done]
+                moved = torch.where(done.view(-1, *[1] * (x.ndim - 1)), here, moved)
             point[rows] = moved
             return done
 
-        for step in range(steps):  # noqa: B007  `advance` reads it.
-            parts = slicer.map(advance, len(x) if active is None else len(active))
+        burst = _BURSTS.get(x.device.type, _ACCELERATOR_BURST)
+        for first in range(0, steps, burst):
+            for step in range(first, min(first + burst, steps)):  # noqa: B007  `advance` reads it.
+                parts = slicer.map(advance, len(x) if active is None else len(active))
             finished = [done for done in parts if done is not None]
-            if finished and (done := torch.cat(finished)).any():
+            if finished and first + burst < steps and (done := torch.cat(finished)).any():
                 active = (~done).nonzero()[:, 0] if active is None else active[~done]
+                if not len(active):
+                    break
         return point
 
 

@@ -36,9 +36,11 @@ def round_seconds(run: Federation) -> float:
 
 def main(size: int) -> None:
     round_seconds(federation("fedcart", "smoke"))  # Pays for imports.
-    rows = []
+    rows, precision = [], "fp32" if default_device().type == "cpu" else "bf16"
     for method in ("fedpgd", "calfat"):
-        ours = federation(method, "paper", model="calfat-cnn", train_size=size, partition="iid")
+        ours = federation(
+            method, "paper", model="calfat-cnn", train_size=size, partition="iid", precision=precision
+        )
         clients = [
             Images(ours.examples.inputs[each].cpu(), ours.examples.labels[each]) for each in ours.client_rows
         ]

@@ -21,7 +21,7 @@ def with_gradient(gradient_of):
 
 def test_a_sound_model_is_not_flagged():
     evaluation = evaluate(Linear(), examples_for(Linear(), 200, wrong=20), [*STANDARD, "aa-fast"])
-    assert not evaluation.flags and "square" not in evaluation.attacks
+    assert not evaluation.flags and "bpda-square" not in evaluation.attacks
 
 
 @pytest.mark.parametrize("before", [rounded, torch.Tensor.detach])
@@ -34,8 +34,8 @@ def test_a_weak_model_without_gradients_is_flagged_and_ranked_by_the_black_box_a
     assert not exactly_robust(model, examples, 0.19).any()
     assert "the gradient is zero" in flags(evaluation)["gradient-masking"]
     assert "may change anything" in flags(evaluation)["gradient-masking"]
-    assert "bpda" in evaluation.attacks
-    assert not evaluation.robust("square").any() and not evaluation.worst_case().any()
+    assert "bpda-square" in evaluation.attacks
+    assert not evaluation.robust("bpda-square").any() and not evaluation.worst_case().any()
 
 
 def test_misleading_gradients_lose_to_the_black_box_attack():
@@ -104,7 +104,7 @@ def test_a_sound_model_under_a_short_attack_is_not_taken_for_a_masked_one():
         evaluation.robust("pgd-1").sum()
         > exactly_robust(Linear(), examples_for(Linear(), 100), 0.02).sum() + 5
     )
-    assert "gradient-masking" not in flags(evaluation) and "square" not in evaluation.attacks
+    assert "gradient-masking" not in flags(evaluation) and "bpda-square" not in evaluation.attacks
 
 
 @pytest.mark.parametrize(

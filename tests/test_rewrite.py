@@ -1,14 +1,17 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracles import evaluate
 from torch import nn
 from torch.nn import functional
 
 from bench import Batch, Examples
 from bench.evaluation import judge
-from bench.evaluation.rewrite import rewritten
-from bench.models.images import ImageClassifier, resnet18
+from bench.evaluation.rewrite import compiled, rewritten
+from bench.models.images import ImageClassifier, calfat_cnn, resnet18
 from bench.models.stem import StemConv2d
+from bench.models.winograd import WinogradConv2d
 
 
 class AsPeopleWrite(nn.Module):
@@ -82,3 +85,64 @@ def test_the_stem_has_the_gradients_of_a_plain_convolution(geometry):
         torch.autograd.grad(conv(x).relu_().square().sum(), [x, *conv.parameters()]) for conv in (stem, plain)
     )
     torch.testing.assert_close(ours, theirs)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.tuples(st.integers(9, 18), st.integers(9, 18)),
+    st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    st.booleans(),
+    st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_winograd_has_the_values_and_gradients_of_a_plain_convolution(size, padding, bias, layout):
+    torch.manual_seed(0)
+    plain, quick = (kind(3, 5, 3, padding=padding, bias=bias) for kind in (nn.Conv2d, WinogradConv2d))
+    quick.load_state_dict(plain.state_dict())
+    x = torch.randn(11, 3, *size).contiguous(memory_format=layout).requires_grad_()
+    assert "Convolution" not in quick(x).grad_fn.name()
+    ours, theirs = (
+        (y := conv(x), *torch.autograd.grad(y.sin().mean(), [x, *conv.parameters()]))
+        for conv in (quick, plain)
+    )
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_verdicts_never_go_through_winograd():
+    conv, x = WinogradConv2d(3, 5, 3), torch.randn(8, 3, 16, 16)
+    assert torch.equal(conv(x), functional.conv2d(x, conv.weight, conv.bias))
+
+
+@pytest.mark.parametrize("size", [(28, 28), (32, 32), (29, 31), (30, 33)])
+def test_calfats_cnn_drops_only_pixels_that_it_never_reads(size):
+    body, x = calfat_cnn((1, *size), 3).body, torch.rand(2, 1, *size)
+    torch.testing.assert_close(body(x), nn.Sequential(*body)(x))
+
+
+def first_input_size(model, x):
+    seen = []
+    conv = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    conv.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[2:]))
+    model(x)
+    return seen[0]
+
+
+def test_an_unread_edge_is_cropped():
+    # 16 → 14 → 7 → 5 → 2 needs 4 → 6 → 12 → 14.
+    model, probe = prepared(standard_layout(AsPeopleWrite()))
+    assert first_input_size(rewritten(model, probe), probe.x) == (14, 14)
+
+
+def test_an_edge_that_is_idle_only_on_the_probe_is_kept():
+    body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    nn.init.ones_(body[0].weight)
+    model, probe = prepared(standard_layout(body))
+    probe.x[:, :, 12:] = 0
+    assert first_input_size(rewritten(model, probe), probe.x) == (16, 16)
+
+
+def test_a_compiled_model_is_used_only_if_it_matches(monkeypatch):
+    model, probe = prepared(standard_layout(AsPeopleWrite()))
+    for scale, used in ((1.0, True), (1.01, False)):
+        monkeypatch.setattr(torch, "compile", lambda f, scale=scale, **_: lambda *args: scale * f(*args))
+        assert (compiled(model, probe) is not model) == used

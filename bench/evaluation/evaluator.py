@@ -25,9 +25,6 @@ from bench.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
 
-# The attacks that the audit calls in, and those that already contain them.
-_AGAINST_MASKING = {"square": ["aa"], "bpda": []}
-
 
 class _Clean(BaseModel):
     right: Bits
@@ -89,9 +86,9 @@ class Evaluator:
         with seeded(self.seed, "audit"):
             symptoms, suspect = audit_model(self.judge, self.examples, evaluation, white_box)
         if suspect and evaluation.norm_attacks():
-            for name, covered_by in _AGAINST_MASKING.items():
-                if not evaluation.attacks.keys() & {name, *covered_by}:
-                    self._add(evaluation, name, Registry().attack(name))
+            name = "bpda" if evaluation.attacks.keys() & {"aa", "square"} else "bpda-square"
+            if not evaluation.attacks.keys() & {name, "bpda-square"}:
+                self._add(evaluation, name, Registry().attack(name))
         evaluation.flags = audit_verdicts(evaluation, predictions, symptoms, random=self.judge.random)
         return evaluation
 

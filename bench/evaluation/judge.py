@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from bench.attack import Attack, EditAttack, PairedSet, Target
 from bench.data.examples import Batch, Examples, Text
 from bench.errors import BenchError
-from bench.evaluation.rewrite import rewritten
-from bench.models.classifier import Classifier
+from bench.evaluation.rewrite import compiled, rewritten
+from bench.models.classifier import Classifier, frozen
 from bench.record import Paired, Verdicts
 from bench.seeding import seeded
 from bench.slicing import slicer_for
@@ -30,7 +30,6 @@ _GOLDEN = (5**0.5 - 1) / 2
 def untouched(model: nn.Module) -> Iterator[None]:
     """Freezes a model in evaluation mode, and gives it back with its modes, flags and buffers as they were."""
     modes = [(module, module.training) for module in model.modules()]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module, _ in modes
@@ -38,14 +37,11 @@ def untouched(model: nn.Module) -> Iterator[None]:
     ]
     try:
         model.eval()
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-        yield
+        with frozen(model):
+            yield
     finally:
         for module, mode in modes:
             module.training = mode
-        for parameter in trainable:
-            parameter.requires_grad_(True)
         for module, name, buffer, saved in buffers:
             if not torch.equal(buffer, saved):
                 buffer.detach().copy_(saved)
@@ -83,8 +79,16 @@ def _coarseness(model: Classifier) -> float:
 class Judge:
     """Runs attacks and scores their proposals on the model as given. Use it inside `untouched(model)`."""
 
-    def __init__(self, model: Classifier, threat: Threat, probe: Examples, *, rewrite: bool = True) -> None:
-        self.model, self.threat, self._rewrite = model, threat, rewrite
+    def __init__(
+        self,
+        model: Classifier,
+        threat: Threat,
+        probe: Examples,
+        *,
+        rewrite: bool = True,
+        compile: bool = False,
+    ) -> None:
+        self.model, self.threat, self._rewrite, self._compile = model, threat, rewrite, compile
         with seeded("probe"):
             batch = model.batch(probe[:8])
             self._probe = replace(batch, x=threat.random_point(batch.x, batch.mask))
@@ -202,9 +206,12 @@ class Judge:
 
     @cached_property
     def _fast(self) -> nn.Module:
+        if self.random or not self._rewrite:
+            return self.model
         with seeded("probe"):
-            faster = rewritten(self.model, self._probe) if self._rewrite and not self.random else None
-        return self.model if faster is None else faster
+            faster = rewritten(self.model, self._probe)
+            faster = self.model if faster is None else faster
+            return compiled(faster, self._probe) if self._compile else faster
 
     def _embed(self, texts: Sequence[Text], labels: Sequence[int]) -> Batch:
         return self.model.batch(self.model.encode(Examples.from_texts(texts, labels)))

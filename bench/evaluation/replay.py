@@ -114,10 +114,12 @@ def _check_audit(evaluator: Evaluator, record: Record, attacks: dict[str, AnyAtt
 def _check_clean(evaluator: Evaluator, record: Record) -> None:
     """A verdict may differ only where the two best logits are within rounding of each other."""
     judge, wrong, claimed = evaluator.judge, 0, torch.from_numpy(record.evaluation.clean)
+    # An image model is evaluated in float32, however it was trained.
+    rounding = _ROUNDING[record.settings.precision if record.settings.modality == "text" else "fp32"]
     for rows in torch.arange(len(claimed)).split(record.settings.shard_size):
         batch = judge.model.batch(evaluator.examples[rows])
         logits = judge.logits(batch).float()
-        clear = margin(logits, batch.y).abs() > _ROUNDING[record.settings.precision] * logits.abs().amax(1)
+        clear = margin(logits, batch.y).abs() > rounding * logits.abs().amax(1)
         wrong += int(((judge.right(batch, rows) != claimed[rows]) & clear.cpu()).sum())
     if wrong > (0.15 * len(claimed) if judge.random else 0):
         raise BenchError(f"the checkpoint contradicts {wrong} of its {len(claimed)} clean verdicts.")

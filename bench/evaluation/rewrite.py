@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from contextlib import suppress
+from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -10,9 +11,9 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from bench.data.examples import Batch
-from bench.losses import margin
+from bench.models.agreement import Response
 from bench.models.stem import StemConv2d, is_stem
-from bench.threat import gradient_of
+from bench.models.winograd import WinogradConv2d, suits_winograd
 
 _RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "relu_")
 
@@ -23,43 +24,65 @@ class _ChannelsLast(nn.Module):
         self.model = model.to(memory_format=torch.channels_last)
         for module in filter(is_stem, self.model.modules()):
             module.__class__ = StemConv2d
+        for module in filter(suits_winograd, self.model.modules()):
+            module.__class__ = WinogradConv2d
+            cast("WinogradConv2d", module).freeze()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         logits: Tensor = self.model(x.contiguous(memory_format=torch.channels_last), mask)
         return logits
 
 
+class _Cropped(nn.Module):
+    def __init__(self, model: nn.Module, height: int, width: int) -> None:
+        super().__init__()
+        self.model, self.height, self.width = model, height, width
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        logits: Tensor = self.model(x[:, :, : self.height, : self.width], mask)
+        return logits
+
+
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, StemConv2d) or super().is_leaf_module(m, module_qualified_name)
+        return isinstance(m, StemConv2d | WinogradConv2d) or super().is_leaf_module(m, module_qualified_name)
 
 
 def rewritten(model: nn.Module, probe: Batch) -> nn.Module | None:
     """The first rewrite whose logits and gradients match the model's on `probe`, if there is one."""
     if probe.x.ndim != 4 or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return None
-    expected = _response(model, probe)
+    expected = Response.of(model, probe)
     for rewrite in (lambda m: _ChannelsLast(_simplify_children(m)), _ChannelsLast, _simplify_children):
         # A user's model may refuse to be copied, traced or laid out anew in any number of ways.
         with suppress(Exception):
             candidate: nn.Module = rewrite(copy.deepcopy(model))
-            if _matches(_response(candidate, probe), expected):
-                return candidate
+            if Response.of(candidate, probe).matches(expected):
+                return _without_unread_edge(candidate, model, probe, expected)
     return None
 
 
-def _response(model: nn.Module, probe: Batch) -> tuple[Tensor, Tensor]:
-    gradient, _ = gradient_of(lambda x, rows: margin(model(x, None), probe.y), probe.x, slice(None))
-    with torch.no_grad():
-        return model(probe.x, None), gradient
+def compiled(model: nn.Module, probe: Batch) -> nn.Module:
+    """The model under `torch.compile` if that works and matches it on `probe`, and otherwise the model."""
+    with suppress(Exception):
+        candidate = cast("nn.Module", torch.compile(model, dynamic=True))
+        if Response.of(candidate, probe).matches(Response.of(model, probe)):
+            return candidate
+    return model
 
 
-def _matches(actual: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> bool:
-    # Gradients get more room: one unit at the kink of a ReLU moves them.
-    return all(
-        bool((ours - theirs).norm() <= tolerance * theirs.norm())
-        for ours, theirs, tolerance in zip(actual, expected, (1e-4, 2e-2), strict=True)
-    )
+def _without_unread_edge(faster: nn.Module, model: nn.Module, probe: Batch, expected: Response) -> nn.Module:
+    """Pooling rounds down, so many models compute features of last rows and columns that they then drop."""
+    with suppress(Exception):
+        height, width = (expected.gradient.abs().sum((0, 1)).nonzero().amax(0) + 1).tolist()
+        if (height, width) != probe.x.shape[2:]:
+            # A zero gradient may be chance. A NaN that changes nothing is not.
+            poisoned = torch.full_like(probe.x, torch.nan)
+            poisoned[:, :, :height, :width] = probe.x[:, :, :height, :width]
+            cropped = _Cropped(faster, height, width)
+            if model(poisoned, None).isfinite().all() and Response.of(cropped, probe).matches(expected):
+                return cropped
+    return faster
 
 
 def _simplify_children(module: nn.Module) -> nn.Module:

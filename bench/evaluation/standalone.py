@@ -26,6 +26,7 @@ from bench.seeding import seeded
 from bench.settings import Radius, Settings, check_pixel_radius
 
 TEXT_ATTACKS = ("fgsm", "pgd-20", "cw")
+_SHARD_VALUES = 1 << 22
 _FIGURES = (".png", ".pdf", ".svg")
 
 
@@ -102,6 +103,10 @@ def make_request(
 def assess(subject: Subject, request: Request, progress: Progress) -> Result:
     model, settings, record, files = subject.model, request.settings, subject.record, request.files
     examples, kept = model.encode(subject.examples), None
+    if not record and settings.modality == "image":
+        # An attack's loops are paid once per shard, so small images go in larger ones.
+        fitting = _SHARD_VALUES // examples[:1].inputs.numel()
+        settings = settings.model_copy(update={"shard_size": min(max(fitting, settings.shard_size), 1000)})
     with ExitStack() as stack:
         stack.enter_context(untouched(model))
         if files:
@@ -109,9 +114,8 @@ def assess(subject: Subject, request: Request, progress: Progress) -> Result:
         if files.keys() & {"save", "sheet"}:
             assert isinstance(examples, LazyExamples)
             kept = stack.enter_context(closing(saving.Adversarials(examples)))
-        judge = Judge(
-            model, model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit), examples
-        )
+        threat = model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
+        judge = Judge(model, threat, examples, compile=settings.compile)
         evaluator = Evaluator(
             judge, examples, subject.class_names, settings, request.seed, keep=kept, progress=progress
         )

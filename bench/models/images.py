@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bench.errors import BenchError
 from bench.models.classifier import Classifier
 from bench.models.stem import StemConv2d
+from bench.models.winograd import WinogradConv2d, suits_winograd
 
 Shape = tuple[int, ...]
 """Channels, height and width."""
@@ -23,6 +24,8 @@ class ImageClassifier(Classifier):
                 width = body.eval()(torch.zeros(1, *shape)).shape[1]
         except RuntimeError as error:
             raise BenchError(f"The model does not fit images of shape {shape}: {error}") from error
+        for module in filter(suits_winograd, body.modules()):
+            module.__class__ = WinogradConv2d
         self.body = body.to(memory_format=torch.channels_last)
         self.head = nn.Linear(width, classes)
         self.train()
@@ -52,9 +55,20 @@ def resnet18(shape: Shape, classes: int) -> Classifier:
     return ImageClassifier(nn.Sequential(Centre(), body), shape, classes)
 
 
+class _WithoutUnreadEdge(nn.Sequential):
+    """Two unpadded convolutions, each pooled, round down: the last rows and columns never reach the output."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = input.shape[2], input.shape[3]
+        x = input[:, :, : height - (height - 6) % 4, : width - (width - 6) % 4]
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def calfat_cnn(shape: Shape, classes: int) -> Classifier:
     """CalFAT's CNN. Pooling before ReLU computes the same function, with a quarter of the ReLU's work."""
-    body = nn.Sequential(
+    body = _WithoutUnreadEdge(
         *(StemConv2d(shape[0], 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(128, 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(128, 128, 3), nn.ReLU(inplace=True), nn.Flatten()),

@@ -13,6 +13,7 @@ _COLUMNS = {
     "aa": "AA",
     "square": "Square",
     "bpda": "BPDA",
+    "bpda-square": "BPDA+Square",
     "advglue": "AdvGLUE",
 }
 _FLAGS = {"class-collapse": "Collapse onto few classes", "pgd-gap": "PGD overstates robustness"}

@@ -137,7 +137,7 @@ class Run:
         threat = self.model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
         folder = self.store.shards(self.protocol, trained.weights_hash)
         with untouched(self.model):
-            judge = Judge(self.model, threat, examples)
+            judge = Judge(self.model, threat, examples, compile=settings.compile)
             yield _SharedEvaluator(
                 judge,
                 examples,

@@ -1,0 +1,35 @@
+"""Whether a faster form of a model gives the model's logits and gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from bench.data.examples import Batch
+from bench.losses import margin
+from bench.threat import gradient_of
+
+
+@dataclass(frozen=True)
+class Response:
+    logits: Tensor
+    gradient: Tensor
+
+    @classmethod
+    def of(cls, model: Callable[[Tensor, Tensor | None], Tensor], probe: Batch) -> Self:
+        gradient, _ = gradient_of(lambda x, _: margin(model(x, probe.mask), probe.y), probe.x, slice(None))
+        with torch.no_grad():
+            return cls(model(probe.x, probe.mask), gradient)
+
+    def matches(self, expected: Self) -> bool:
+        # CUDA convolves in TF32. Gradients get more room: one unit at the kink of a ReLU moves them.
+        for_logits, for_gradient = (1e-4, 2e-2) if self.logits.is_cpu else (2e-3, 5e-2)
+        return _near(self.logits, expected.logits, for_logits) and _near(
+            self.gradient, expected.gradient, for_gradient
+        )
+
+
+def _near(actual: Tensor, expected: Tensor, share: float) -> bool:
+    return bool((actual - expected).norm() <= share * expected.norm())
