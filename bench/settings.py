@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from bench.errors import BenchError
+
 
 def parse_fraction(value: object) -> object:
     """Reads `8/255` exactly as Python computes 8 / 255."""
@@ -142,6 +144,12 @@ class Settings(BaseModel):
     @property
     def evaluation_eps(self) -> float:
         return self.eps if self.attack_eps is None else self.attack_eps
+
+    def refuse_own_data_keys(self) -> None:
+        """Call it for a built-in data set, on which these keys would do nothing."""
+        for key in ("test_data", "input_columns", "label_column", "client_column", "image_size"):
+            if getattr(self, key) is not None:
+                raise BenchError(f"{key} applies to your own data, and '{self.data}' is built in.")
 
     def without(self, keys: frozenset[str] = frozenset()) -> dict[str, Any]:
         """The values that differ from the defaults, so that a new key leaves stored hashes as they are."""

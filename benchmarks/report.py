@@ -31,12 +31,10 @@ def write_records(folder: Path, methods: int, seeds: int) -> Path:
 
 def measure(*arguments: object) -> list[str]:
     started = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "bench", *map(str, arguments)], stdout=subprocess.DEVNULL
-    )
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"bench {arguments} failed")
+        sys.exit(f"python {arguments} failed")
     wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
     return [f"{wall:.2f}", f"{cpu:.2f}", f"{usage.ru_maxrss / 1024:.0f}"]
 
@@ -45,13 +43,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         few, many = write_records(Path(scratch, "few"), 4, 1), write_records(Path(scratch, "many"), 200, 5)
         lines = [
-            ["`bench --help`", "", *measure("--help")],
-            ["`bench report`", "4", *measure("report", "--runs", few)],
+            ["`bench --help`", "", *measure("-m", "bench", "--help")],
+            ["`bench report`", "4", *measure("-m", "bench", "report", "--runs", few)],
         ]
         for options in ("", "--format json", "--format html", "--table fedcart-main"):
             out = ["--out", Path(scratch, "site")] if "html" in options else []
             command = f"`{f'bench report {options}'.strip()}`"
-            lines.append([command, "1,000", *measure("report", "--runs", many, *options.split(), *out)])
+            lines.append(
+                [command, "1,000", *measure("-m", "bench", "report", "--runs", many, *options.split(), *out)]
+            )
     headers = ["Command", "Records", "Seconds", "CPU seconds", "Peak MB"]
     print(tabulate(lines, headers, "github", disable_numparse=True))
 

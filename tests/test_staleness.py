@@ -7,9 +7,9 @@ import pytest
 from oracles import Linear, examples_for
 
 import bench
+from bench.code_hash import code_hash
 from bench.evaluation.evaluator import Evaluator
 from bench.evaluation.judge import Judge
-from bench.plugins import code_hash
 from bench.registry import Registry
 
 NOTEBOOK = """

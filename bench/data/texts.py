@@ -14,8 +14,6 @@ from bench.data.text_sets import TEXT_SETS, load_text_set
 from bench.errors import BenchError
 from bench.settings import Settings
 
-_FOR_OWN_DATA = ("test_data", "input_columns", "label_column", "client_column")
-
 _Row = tuple[Text, int, int]
 """A text, its label and its client."""
 
@@ -25,9 +23,7 @@ def load_text_source(settings: Settings) -> Source:
         from bench.data.tabular import load_user_texts
 
         return tidy(load_user_texts(settings), settings.data)
-    for key in _FOR_OWN_DATA:
-        if getattr(settings, key) is not None:
-            raise BenchError(f"{key} applies to your own data, and '{settings.data}' is built in.")
+    settings.refuse_own_data_keys()
     folder = local_folder(settings.data)
     return _built_in(settings.data, fingerprint(folder) if folder else None)
 

@@ -10,13 +10,13 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from bench.attack import AnyAttack, Attack, EditAttack, PairedAttack
+from bench.code_hash import code_hash
 from bench.data.examples import Examples
 from bench.errors import BenchError
 from bench.evaluation.audit import audit_model, audit_verdicts
 from bench.evaluation.judge import Judge, Keeper
 from bench.files import write_atomically
 from bench.hashing import digest
-from bench.plugins import code_hash
 from bench.progress import Progress
 from bench.record import Bits, Evaluation, Labels, Verdicts
 from bench.registry import Registry

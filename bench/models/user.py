@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bench.code_hash import file_hash
 from bench.errors import BenchError, unknown
 from bench.hashing import digest
 from bench.models.classifier import Classifier
 from bench.models.images import IMAGE_MODELS, Centre, Shape
 from bench.models.user_classifier import UserClassifier, borrowed, materialise
-from bench.plugins import describe, file_hash, load_file
+from bench.plugins import describe, load_file
 from bench.registry import load_entry_point
 from bench.settings import Settings
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from bench.attack import AnyAttack, Attack, EditAttack
+from bench.code_hash import code_hash
 from bench.data.sources import load_source
 from bench.data.split import Split, make_split
 from bench.defence import Defence, Server, Tensors
@@ -24,7 +25,6 @@ from bench.files import slug
 from bench.hashing import digest
 from bench.models.build import build_model, check_model, default_device
 from bench.models.classifier import Classifier
-from bench.plugins import code_hash
 from bench.progress import Progress
 from bench.record import Evaluation, Record, Round, Verdicts, protocol_hash
 from bench.registry import Registry

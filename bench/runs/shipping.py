@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from bench.code_hash import with_local_imports
 from bench.errors import BenchError
 from bench.files import write_atomically
 from bench.hashing import digest
-from bench.plugins import with_local_imports
 from bench.registry import Plugin
 
 

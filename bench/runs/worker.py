@@ -14,9 +14,10 @@ from distributed import Reschedule, get_worker
 from filelock import Timeout
 
 from bench.attack import Attack, EditAttack
+from bench.code_hash import code_hash
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, shard_range
-from bench.plugins import code_hash, unload
+from bench.plugins import unload
 from bench.progress import Progress
 from bench.record import Record
 from bench.runs.curves import Curves
