@@ -70,5 +70,7 @@ def slicer_for(model: nn.Module, probe: Batch) -> Slicer:
     if probe.x.is_cpu:
         _keep_freed_memory()
     budget = _CPU_BYTES if probe.x.device.type == "cpu" else _ACCELERATOR_BYTES
+    if probe.mask is None:  # Each slice reads all the weights again, which a small one does not repay.
+        budget = max(budget, min(2 * sum(each.nbytes for each in model.parameters()), 8 * _CPU_BYTES))
     fitting = max(1, budget * len(probe) // max(sum(kept.values()), probe.x.nbytes))
     return Slicer(min(max(1 << (fitting.bit_length() - 1), _SIZES[0]), _SIZES[1]))

@@ -40,7 +40,9 @@ def plain_resnet() -> tuple[nn.Module, Tensor, Tensor]:
         "cifar10-lt", "fat", model="resnet18-cifar", train_size=1000, rounds=1, lr=1e-3, **QUICK
     )
     model = nn.Sequential(*ours.body.children(), ours.head).to(memory_format=torch.contiguous_format)  # type: ignore
-    model[1].conv1.__class__ = nn.Conv2d
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.__class__ = nn.Conv2d
     return model.eval(), (test.inputs / 255).to(ours.device), test.labels.to(ours.device)
 
 
@@ -113,7 +115,7 @@ def autoattack(model: nn.Module, x: Tensor, y: Tensor, sizes: list[int]) -> list
         / verdicts.seconds
     )
     print(
-        f"Ours ran at {rate / 1e9:.0f} GFLOPS, {rate / matrix_product_rate():.0%} of the matrix-product rate.\n"
+        f"Counted as direct convolutions, ours ran at {rate / 1e9:.0f} GFLOPS, {rate / matrix_product_rate():.0%} of the matrix-product rate.\n"
     )
     print(
         f"The probes and the audit, which --share does not shorten, add {seconds - verdicts.seconds:.1f} s.\n"

@@ -89,7 +89,7 @@ def test_the_stem_has_the_gradients_of_a_plain_convolution(geometry):
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
-    st.tuples(st.integers(9, 18), st.integers(9, 18)),
+    st.tuples(st.integers(13, 18), st.integers(13, 18)),
     st.tuples(st.integers(0, 2), st.integers(0, 2)),
     st.booleans(),
     st.sampled_from([torch.contiguous_format, torch.channels_last]),

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-_LEAST_CHANNELS = 64
-_LEAST_TILES = 32
+# Narrower layers spend the gain on the transforms. Wider ones would hold too much: a kernel grows fourfold.
+_CHANNELS = range(128, 641)
 
 
 def _transforms() -> list[Tensor]:
@@ -60,7 +60,9 @@ class WinogradConv2d(nn.Conv2d):
         if not x.is_cpu or x.ndim != 4 or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return False
         height, width = self._output_size(x)
-        return min(height, width) >= 7 and len(x) * height * width >= 16 * _LEAST_TILES
+        tiles = -(-height // 4) * -(-width // 4)
+        enough = 32 if self._frozen_kernel is None else 4
+        return 0 < 10 * tiles <= height * width and len(x) * tiles >= enough
 
 
 def suits_winograd(module: nn.Module) -> bool:
@@ -68,7 +70,8 @@ def suits_winograd(module: nn.Module) -> bool:
         type(module) in (nn.Conv2d, WinogradConv2d)
         and isinstance(module, nn.Conv2d)
         and (module.kernel_size, module.stride, module.dilation, module.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        and min(module.in_channels, module.out_channels) >= _LEAST_CHANNELS
+        and module.in_channels in _CHANNELS
+        and module.out_channels in _CHANNELS
         and module.padding_mode == "zeros"
         and not isinstance(module.padding, str)
         and module.weight.is_cpu
