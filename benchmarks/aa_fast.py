@@ -82,7 +82,7 @@ def main(n: int, word: str = "") -> None:
         print(*rows[-1], sep=", ", file=sys.stderr)
     headers = ["Model", "Threat", "AutoAttack", "`aa-fast`", "Missed", "Extra", "Their time", "Ratio"]
     print(tabulate(rows, headers, tablefmt="github"))
-    print(f"\n{n} images each. Geometric mean: {geometric_mean(ratios):.0f}×. {footer()}")
+    print(f"\nAt most {n} images each. Geometric mean: {geometric_mean(ratios):.0f}×. {footer()}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 from oracles import Linear, evaluate, exactly_robust, examples_for, flags
 from torch import nn
 
-from bench import Attack, BenchError, Examples
+from bench import Attack, BenchError, Examples, Threat
 from bench.models.images import ImageClassifier, calfat_cnn
 from bench.scores import score
 
@@ -43,6 +43,27 @@ def test_aa_fast_equals_the_oracle_and_no_attack_beats_it(classes, norm, eps):
         assert (evaluation.robust(name) >= truth).all()
         assert classes > 2 or evaluation.robust(name).sum() <= truth.sum() + 3
     assert not evaluation.flags
+
+
+class SumOfTokens(Linear):
+    def features(self, x, mask=None):
+        return (x * mask[..., None]).sum(1)
+
+    def threat(self, norm, eps, unit="absolute"):
+        return Threat(norm, eps, per_token=True)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.02), ("l2", 0.07)])
+def test_aa_fast_equals_the_oracle_on_padded_embeddings(norm, eps):
+    torch.manual_seed(0)
+    model, x, lengths = SumOfTokens(), torch.randn(200, 6, 16) / 4, torch.randint(1, 7, (200,))
+    nn.init.zeros_(model.head.bias)
+    mask = (torch.arange(6) < lengths[:, None]).long()
+    y = model(x, mask).argmax(1)
+    # Each token adds its own ε, so the radius applies to their mean.
+    truth = exactly_robust(model, Examples(model.features(x, mask) / lengths[:, None], y), eps, norm)
+    evaluation = evaluate(model, Examples(x, y, mask), ["aa-fast"], eps, norm)
+    assert 20 < truth.sum() < 180 and evaluation.robust("aa-fast").tolist() == truth.tolist()
 
 
 def test_the_scale_of_the_logits_changes_nothing():

@@ -36,6 +36,13 @@ def test_every_entry_verifies_and_follows_its_suite(cli, path):
     assert submission._portable(record).model_dump() == record.model_dump()
 
 
+def test_aa_fast_is_within_a_tenth_of_a_point_of_autoattack_on_every_entry():
+    compared = [
+        record.scores for record in map(load_record, ENTRIES) if {"aa", "aa-fast"} <= record.scores.keys()
+    ]
+    assert len(compared) >= 8 and max(scores["aa-fast"] - scores["aa"] for scores in compared) < 0.00101
+
+
 def test_entries_of_one_protocol_have_the_same_test_labels():
     labels = {}
     for record in map(load_record, ENTRIES):
