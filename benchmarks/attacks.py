@@ -115,7 +115,8 @@ def autoattack(model: nn.Module, x: Tensor, y: Tensor, sizes: list[int]) -> list
         / verdicts.seconds
     )
     print(
-        f"Counted as direct convolutions, ours ran at {rate / 1e9:.0f} GFLOPS, {rate / matrix_product_rate():.0%} of the matrix-product rate.\n"
+        f"Counted as direct convolutions, ours ran at {rate / 1e9:.0f} GFLOPS, "
+        f"{rate / matrix_product_rate():.0%} of the matrix-product rate.\n"
     )
     print(
         f"The probes and the audit, which --share does not shorten, add {seconds - verdicts.seconds:.1f} s.\n"

@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from bench.attacks import advglue, textattack
 from text_models import GOOD, save_base, text_settings, write_reviews
 
 from bench import BenchError, Classifier, EditAttack, Examples, Threat
+from bench.attacks import advglue, textattack
 from bench.data.text_files import data_file
 from bench.data.texts import load_text_source
 from bench.evaluation.evaluator import Evaluator

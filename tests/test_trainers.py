@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from bench.trainers.fedcart import supervised_contrastive
-from bench.trainers.refinement import head_gradients
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from bench import Batch, Classifier, Client, Examples, Server, Settings, Threat, Update
 from bench.registry import Registry
+from bench.trainers.fedcart import supervised_contrastive
+from bench.trainers.refinement import head_gradients
 
 LN = math.log
 # The inputs are the logits, so these are the predicted probabilities.

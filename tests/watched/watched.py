@@ -4,10 +4,10 @@ import os
 import signal
 from dataclasses import dataclass
 
-from bench.trainers.fedcart import FedCART
 from journal import step
 
 from bench import Attack, Defence
+from bench.trainers.fedcart import FedCART
 
 
 @dataclass
