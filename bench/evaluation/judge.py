@@ -79,16 +79,8 @@ def _coarseness(model: Classifier) -> float:
 class Judge:
     """Runs attacks and scores their proposals on the model as given. Use it inside `untouched(model)`."""
 
-    def __init__(
-        self,
-        model: Classifier,
-        threat: Threat,
-        probe: Examples,
-        *,
-        rewrite: bool = True,
-        compile: bool = False,
-    ) -> None:
-        self.model, self.threat, self._rewrite, self._compile = model, threat, rewrite, compile
+    def __init__(self, model: Classifier, threat: Threat, probe: Examples, *, compile: bool = False) -> None:
+        self.model, self.threat, self._compile = model, threat, compile
         with seeded("probe"):
             batch = model.batch(probe[:8])
             self._probe = replace(batch, x=threat.random_point(batch.x, batch.mask))
@@ -206,7 +198,7 @@ class Judge:
 
     @cached_property
     def _fast(self) -> nn.Module:
-        if self.random or not self._rewrite:
+        if self.random:
             return self.model
         with seeded("probe"):
             faster = rewritten(self.model, self._probe)

@@ -13,7 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from bench.data.examples import Batch
 from bench.models.agreement import Response
 from bench.models.stem import StemConv2d, is_stem
-from bench.models.winograd import WinogradConv2d, suits_winograd
+from bench.models.winograd import WinogradConv2d, use_winograd
 
 _RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "relu_")
 
@@ -24,9 +24,8 @@ class _ChannelsLast(nn.Module):
         self.model = model.to(memory_format=torch.channels_last)
         for module in filter(is_stem, self.model.modules()):
             module.__class__ = StemConv2d
-        for module in filter(suits_winograd, self.model.modules()):
-            module.__class__ = WinogradConv2d
-            cast("WinogradConv2d", module).freeze()
+        for layer in use_winograd(self.model):
+            layer.freeze()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         logits: Tensor = self.model(x.contiguous(memory_format=torch.channels_last), mask)

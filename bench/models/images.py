@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from bench.errors import BenchError
 from bench.models.classifier import Classifier
 from bench.models.stem import StemConv2d
-from bench.models.winograd import WinogradConv2d, suits_winograd
+from bench.models.winograd import use_winograd
 
 Shape = tuple[int, ...]
 """Channels, height and width."""
@@ -24,8 +24,7 @@ class ImageClassifier(Classifier):
                 width = body.eval()(torch.zeros(1, *shape)).shape[1]
         except RuntimeError as error:
             raise BenchError(f"The model does not fit images of shape {shape}: {error}") from error
-        for module in filter(suits_winograd, body.modules()):
-            module.__class__ = WinogradConv2d
+        use_winograd(body)
         self.body = body.to(memory_format=torch.channels_last)
         self.head = nn.Linear(width, classes)
         self.train()

@@ -65,7 +65,15 @@ class WinogradConv2d(nn.Conv2d):
         return 0 < 10 * tiles <= height * width and len(x) * tiles >= enough
 
 
-def suits_winograd(module: nn.Module) -> bool:
+def use_winograd(model: nn.Module) -> list[WinogradConv2d]:
+    """Turns the model's suitable layers into `WinogradConv2d` in place, and returns them."""
+    layers = list(filter(_suits, model.modules()))
+    for layer in layers:
+        layer.__class__ = WinogradConv2d
+    return cast("list[WinogradConv2d]", layers)
+
+
+def _suits(module: nn.Module) -> bool:
     return (
         type(module) in (nn.Conv2d, WinogradConv2d)
         and isinstance(module, nn.Conv2d)
