@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from bench.data.split import Split
 from bench.defence import Client, Defence, Server, Tensors, Update
 from bench.errors import BenchError
 from bench.hashing import derive_seed
-from bench.models.agreement import Response
+from bench.models.agreement import Forward, compiled
 from bench.models.classifier import Classifier, eval_mode, frozen
 from bench.record import Round
 from bench.seeding import seeded
@@ -90,7 +90,7 @@ class Federation:
         if message:
             self.model.load_shared(server.weights)
         try:
-            with self._through(self._training_features), seeded(self.seed, "train", server.round, index):
+            with self._compiled_if_asked(), seeded(self.seed, "train", server.round, index):
                 loss = self._train(client)
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -105,25 +105,19 @@ class Federation:
         return Update(index, weight, loss, self._weights(), message)
 
     @cached_property
-    def _training_features(self) -> Callable[..., torch.Tensor] | None:
-        """The compiled `features`, if they are asked for and match the model's on a probe batch."""
-        if self.settings.compile:
-            model = self.model
-            with suppress(Exception), eval_mode(model), frozen(model), seeded(self.seed, "probe"):
-                probe = model.batch(self.examples[:8])
-                expected, features = Response.of(model, probe), torch.compile(model.features, dynamic=True)
-                with self._through(features):
-                    return features if Response.of(model, probe).matches(expected) else None
-        return None
+    def _compiled_features(self) -> Forward:
+        model = self.model
+        with eval_mode(model), frozen(model), seeded(self.seed, "probe"):
+            return compiled(model.features, model.batch(self.examples[:8]), model.head)
 
     @contextmanager
-    def _through(self, features: Callable[..., torch.Tensor] | None) -> Iterator[None]:
-        if features:
-            vars(self.model)["features"] = features
+    def _compiled_if_asked(self) -> Iterator[None]:
+        if self.settings.compile:
+            vars(self.model)["features"] = self._compiled_features
         try:
             yield
         finally:
-            if features:
+            if self.settings.compile:
                 del vars(self.model)["features"]
 
     def _weights(self) -> Tensors:

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from bench import Batch, Examples
 from bench.evaluation import judge
-from bench.evaluation.rewrite import compiled, rewritten
+from bench.evaluation.rewrite import rewritten
+from bench.models.agreement import compiled
 from bench.models.images import ImageClassifier, calfat_cnn, resnet18
 from bench.models.stem import StemConv2d
 from bench.models.winograd import WinogradConv2d

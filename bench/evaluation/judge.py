@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from bench.attack import Attack, EditAttack, PairedSet, Target
 from bench.data.examples import Batch, Examples, Text
 from bench.errors import BenchError
-from bench.evaluation.rewrite import compiled, rewritten
+from bench.evaluation.rewrite import rewritten
+from bench.models.agreement import compiled
 from bench.models.classifier import Classifier, frozen
 from bench.record import Paired, Verdicts
 from bench.seeding import seeded

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 from contextlib import suppress
-from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -59,15 +58,6 @@ def rewritten(model: nn.Module, probe: Batch) -> nn.Module | None:
             if Response.of(candidate, probe).matches(expected):
                 return _without_unread_edge(candidate, model, probe, expected)
     return None
-
-
-def compiled(model: nn.Module, probe: Batch) -> nn.Module:
-    """The model under `torch.compile` if that works and matches it on `probe`, and otherwise the model."""
-    with suppress(Exception):
-        candidate = cast("nn.Module", torch.compile(model, dynamic=True))
-        if Response.of(candidate, probe).matches(Response.of(model, probe)):
-            return candidate
-    return model
 
 
 def _without_unread_edge(faster: nn.Module, model: nn.Module, probe: Batch, expected: Response) -> nn.Module:

@@ -1,8 +1,9 @@
 """Whether a faster form of a model gives the model's logits and gradients."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from bench.data.examples import Batch
 from bench.losses import margin
 from bench.threat import gradient_of
 
+Forward = Callable[[Tensor, Tensor | None], Tensor]
+F = TypeVar("F", bound=Forward)
+
 
 @dataclass(frozen=True)
 class Response:
@@ -18,7 +22,7 @@ class Response:
     gradient: Tensor
 
     @classmethod
-    def of(cls, model: Callable[[Tensor, Tensor | None], Tensor], probe: Batch) -> Self:
+    def of(cls, model: Forward, probe: Batch) -> Self:
         gradient, _ = gradient_of(lambda x, _: margin(model(x, probe.mask), probe.y), probe.x, slice(None))
         with torch.no_grad():
             return cls(model(probe.x, probe.mask), gradient)
@@ -29,6 +33,22 @@ class Response:
         return _near(self.logits, expected.logits, for_logits) and _near(
             self.gradient, expected.gradient, for_gradient
         )
+
+
+def compiled(forward: F, probe: Batch, head: Callable[[Tensor], Tensor] = lambda logits: logits) -> F:
+    """`forward` under `torch.compile` if that works and matches it on `probe`, and otherwise `forward`.
+
+    `head` turns its output into logits.
+    """
+
+    def response(each: Forward) -> Response:
+        return Response.of(lambda x, mask: head(each(x, mask)), probe)
+
+    with suppress(Exception):
+        candidate = cast("F", torch.compile(forward, dynamic=True))
+        if response(candidate).matches(response(forward)):
+            return candidate
+    return forward
 
 
 def _near(actual: Tensor, expected: Tensor, share: float) -> bool:
