@@ -2,10 +2,18 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
+from processes import SEEDS, STEPS, WATCHED, Processes, numbers, steps
+from short_runs import SETTINGS
+
+from bench.evaluation.judge import Judge
+from bench.federation import Federation
+from bench.plugins import unload
+from bench.runs import preflight
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("repeatable")
@@ -56,3 +64,56 @@ def cli(tmp_path, monkeypatch, capsys):
         return subprocess.CompletedProcess(arguments, code, out, err)
 
     return call
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty working folder, whose plug-ins are forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    unload()
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the rounds trained, the shards attacked and the data sets loaded."""
+    counts = SimpleNamespace(rounds=0, shards=0, loads=0)
+
+    def count(owner, name, what):
+        original = getattr(owner, name)
+
+        def counted(*arguments, **options):
+            # Tracking attacks its own 60 examples at once.
+            if what != "shards" or len(arguments[2]) == SETTINGS["shard_size"]:
+                setattr(counts, what, getattr(counts, what) + 1)
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(Federation, "run_round", "rounds")
+    count(Judge, "attack", "shards")
+    count(preflight, "load_source", "loads")
+    return counts
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory):
+    """The records of one process for three seeds."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    with Processes(folder) as processes:
+        processes.bench(*WATCHED, *SEEDS).succeeds()
+    assert len(steps(folder)) == 3 * STEPS
+    records = numbers(folder / "runs")
+    assert len({record["weights_hash"] for record in records.values()}) == 3
+    return records
+
+
+@pytest.fixture
+def expected(uninterrupted):
+    return {name: record for name, record in uninterrupted.items() if record["seed"] == 0}
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as processes:
+        yield processes

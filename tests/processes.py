@@ -7,7 +7,10 @@ import resource
 import runpy
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from bench.record import load_record, record_paths
 
@@ -37,6 +40,10 @@ _context.set_forkserver_preload(
         *("bench.attacks.autoattack", "sklearn.datasets", "torch._dynamo"),
     ]
 )
+STEPS = ROUNDS + SHARDS
+IN_TRAINING, IN_EVALUATION = 3, ROUNDS + 3
+SEEDS = ["--seed", "0", "--seed", "1", "--seed", "2"]
+CLUSTERED = pytest.mark.parametrize("on_cluster", [False, True], ids=["alone", "cluster"])
 
 
 def numbers(runs):
@@ -176,3 +183,24 @@ async def _serve(make):
     async with make() as server:
         print(server.address, flush=True)
         await server.finished()
+
+
+def cluster(processes, workers=2, threads=1):
+    """The option that names a new cluster, and its workers."""
+    _, address = processes.scheduler()
+    return ["--cluster", address], [processes.worker(address, threads) for _ in range(workers)]
+
+
+@contextmanager
+def held(folder, step):
+    """Stops the watched plug-in at its `step`th round or shard. Yields a function that waits for it."""
+    (folder / f"hold-{step}").touch()
+    try:
+        yield lambda count=step: until(lambda: len(journal(folder)) >= count)
+    finally:
+        (folder / f"hold-{step}").unlink()
+
+
+def leftovers(runs):
+    patterns = ("*.partial", "shards/*", "*.log")
+    return [path for pattern in patterns for path in runs.rglob(pattern)]
