@@ -125,6 +125,21 @@ def test_rows_that_cannot_be_told_apart_are_marked(tmp_path):
     assert (line_of(text, "mid")[:2], line_of(text, "low")[:3]) == (["2", "mid"], ["3", "≈", "low"])
 
 
+def test_a_lucky_seed_does_not_beat_the_same_method_over_three(tmp_path):
+    three = [make_record("three", seed=seed, robust=k) for seed, k in enumerate((50, 20, 20))]
+
+    def second_row(robust, seed=0):
+        return rows([*three, make_record("one", seed=seed, robust=robust)])[1]["rankings"]["worst_case"]
+
+    assert second_row(50) == {"rank": 2, "p_above": 1, "p_best": 1}
+    assert second_row(56)["p_above"] == 2 / 64
+    assert second_row(50, seed=7)["p_above"] == pytest.approx(2 / 2**30, rel=1e-5)
+    for robust, is_overtaken in ((49, True), (50, False)):
+        text = render(save(tmp_path / str(robust), *three, make_record("one", robust=robust)))
+        assert "Rows differ in their seeds" in text
+        assert ("three beats one on the seeds that they share." in text) == is_overtaken
+
+
 def test_each_text_threat_has_its_own_ranking(tmp_path):
     def record(method, embedding, edited, advglue):
         attacks = dict.fromkeys(("fgsm", "pgd-20", "cw"), first(embedding))

@@ -17,6 +17,7 @@ from bench.suites import PROFILES
 
 WORST_CASE = "worst_case"
 Kind = Literal["norm", "text", "paired"]
+_BySeed = dict[int, NDArray[np.bool_]]
 _COLUMN_ORDER = ("fgsm", "cw", "pgd", "aa")
 
 
@@ -27,6 +28,8 @@ class Place:
     p_above: float | None = None
     """The paired test against the row ranked just above."""
     p_best: float | None = None
+    overtakes: Row | None = None
+    """The row ranked just above, if this one beats it on the seeds that they share."""
 
     @property
     def tied(self) -> bool:
@@ -96,12 +99,13 @@ class Board:
         places = [Place(row, 1) for row in ranked[:1]]
         for i, row in enumerate(ranked[1:], 1):
             rank = places[-1].rank if values[row] == values[ranked[i - 1]] else i + 1
-            tests = (paired_p_value(verdicts[i], verdicts[other]) for other in (i - 1, 0))
-            places.append(Place(row, rank, *tests))
+            above, best = (_on_shared_seeds(verdicts[i], verdicts[other]) for other in (i - 1, 0))
+            overtakes = ranked[i - 1] if round((above[0] - above[1]).mean(), 12) > 0 else None
+            places.append(Place(row, rank, paired_p_value(*above), paired_p_value(*best), overtakes))
         placed = set(ranked)
         return places + [Place(row) for row in order if row not in placed]
 
-    def _verdicts(self, row: Row, column: str) -> NDArray[np.float64]:
+    def _verdicts(self, row: Row, column: str) -> _BySeed:
         evaluations = [record.evaluation for record in row.records]
         if column == WORST_CASE:
             seeds = [each.worst_case() for each in evaluations]
@@ -109,8 +113,7 @@ class Board:
             seeds = [each.paired[column].right for each in evaluations]
         else:
             seeds = [each.robust(column) for each in evaluations]
-        shares: NDArray[np.float64] = np.array(seeds).mean(axis=0)
-        return shares
+        return dict(zip(row.seeds, seeds, strict=True))
 
 
 def make_boards(records: Iterable[Record], shipped: Iterable[Record] = ()) -> list[Board]:
@@ -130,6 +133,15 @@ def make_boards(records: Iterable[Record], shipped: Iterable[Record] = ()) -> li
         if titles[board.title] > 1:
             board.title += f", protocol {board.rows[0].protocol[:8]}"
     return sorted(boards, key=_board_order)
+
+
+def _on_shared_seeds(first: _BySeed, second: _BySeed) -> list[NDArray[np.float64]]:
+    """Each example's share of seeds on which each row is right. Rows that share no seed keep all of theirs.
+
+    A seed draws the clients, so a method on a lucky one would otherwise beat its own mean.
+    """
+    shared = sorted(first.keys() & second.keys())
+    return [np.mean([verdicts[seed] for seed in shared or verdicts], axis=0) for verdicts in (first, second)]
 
 
 def _not_copies(shipped: Iterable[Record], own: Sequence[Row]) -> Iterable[Record]:

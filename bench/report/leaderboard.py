@@ -146,6 +146,14 @@ def _ranking(board: Board, title: str, places: list[Place], columns: list[_Colum
         lines.append([rank, _name(place.row), *values, Box(str(seeds), seeds)])
     tie = f"≈: a paired test cannot tell this row from the one ranked above it (p ≥ {LEVEL})."
     notes = [Note(tie)] if any(place.tied for place in places) else []
+    if len({tuple(place.row.seeds) for place in places if place.rank}) > 1:
+        notes.append(
+            Note("Rows differ in their seeds, and so in their clients. Paired tests use shared seeds.")
+        )
+    for place in places:
+        if place.overtakes:
+            names = _name(place.row).text, _name(place.overtakes).text
+            notes.append(Note(f"{names[0]} beats {names[1]} on the seeds that they share."))
     return Grid(title, ("Rank", "Method"), [*_titles(columns, site), ("Seeds",)], lines, notes)
 
 
