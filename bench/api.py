@@ -111,6 +111,7 @@ def run(
     runs: str | Path = "runs",
     workers: int = 1,
     cluster: str | None = None,
+    tensorboard: bool = False,
     verbose: bool = True,
 ) -> "list[Record]":
     """Trains and attacks as `bench run` does, and returns a record for each seed and method.
@@ -135,6 +136,7 @@ def run(
         runs=Path(runs),
         workers=workers,
         cluster=cluster,
+        tensorboard=tensorboard,
         progress=Progress(verbose),
     )
     outcome.raise_failures()
@@ -161,12 +163,17 @@ def render(
     profile: str | None = None,
     format: Literal["terminal", "markdown", "latex", "csv", "json", "html"] = "terminal",
     out: str | Path | None = None,
+    shipped: bool = True,
 ) -> str:
     """What `bench report` prints. With `out`, it writes the tables, figures or site to that folder."""
     from bench import report
 
+    if not isinstance(runs, str | Path):
+        raise BenchError("render takes the folder of the runs. For the rows of records, call bench.results.")
     folder = None if out is None else Path(out)
-    return report.render(Path(runs), suite=suite, table=table, profile=profile, format=format, out=folder)
+    return report.render(
+        Path(runs), suite=suite, table=table, profile=profile, format=format, out=folder, shipped=shipped
+    )
 
 
 def _several(values: Any) -> list[Any]:

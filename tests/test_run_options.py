@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import dask
 import pytest
 import torch
 from hypothesis import given
@@ -75,6 +76,11 @@ def test_a_scheduler_that_is_not_there(cli, monkeypatch, protocol):
         assert (
             f"Error: Cannot reach a Dask scheduler at {address}" in cli(*COMMAND, "--cluster", address).stderr
         )
+
+
+def test_a_plain_address_is_refused_at_once_where_encryption_is_required(cli):
+    with dask.config.set({"distributed.comm.require-encryption": True}):
+        assert "with tls://" in cli(*COMMAND, "--cluster", "tcp://127.0.0.1:1").stderr
 
 
 def test_only_the_cluster_options_need_dask(cli, monkeypatch):

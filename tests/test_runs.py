@@ -13,6 +13,7 @@ from processes import numbers
 from short_runs import COMMAND, launch, make_run, only, train_until, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import bench
 from bench import Defence
 from bench.progress import Progress
 from bench.runs.curves import Curves
@@ -227,3 +228,11 @@ def test_progress_logs_the_time_left_away_from_a_terminal(monkeypatch, capsys):
         for clock.now in (20, 40, 60):
             advance(1)
     assert capsys.readouterr().err == "  [red]training: 6/10, 0:01:20 left\n"
+
+
+def test_python_has_the_commands_curves_and_refuses_records_for_a_folder():
+    records = bench.run("digits-lt", "fedavg", attacks="fgsm", profile="smoke", tensorboard=True)
+    assert len(curves()["train/loss"]) == 2
+    assert "fedavg" in bench.render(shipped=False)
+    with pytest.raises(bench.BenchError, match="takes the folder"):
+        bench.render(records)

@@ -125,3 +125,11 @@ def test_one_method_can_be_tuned_alone_and_attacks_need_no_quotes():
     fat, fedavg = plan("digits-lt", "small", methods=["fat", "fedavg"], overrides=changes)
     assert fat.settings.lr == 0.7 != fedavg.settings.lr
     assert fat.attacks == fedavg.attacks == ("fgsm", "cw")
+
+
+@pytest.mark.parametrize("start", ["extends = 'cifar10-lt'", "data = 'digits'\nmodel = 'mlp'\neps = 0.1"])
+def test_smoke_is_short_whatever_the_top_level_says(tmp_path, start):
+    path = tmp_path / "mine.toml"
+    path.write_text(f"{start}\nrounds = 50\ntest_size = 900\n[profiles.smoke]\ntest_size = 7")
+    smoke, small = (load_suite(str(path), profile).settings() for profile in ("smoke", "small"))
+    assert (smoke.rounds, smoke.test_size, small.rounds, small.test_size) == (2, 7, 50, 900)

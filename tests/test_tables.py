@@ -4,6 +4,7 @@ from statistics import fmean
 import pytest
 from made_records import first, make_record, save
 
+from bench import BenchError
 from bench.record import Round, Verdicts
 from bench.registry import Registry
 from bench.report import after_run, render
@@ -253,3 +254,15 @@ def test_figures_draw_the_tables_values(tmp_path):
 def test_every_figure_can_be_drawn_with_no_runs(name):
     figure = draw(fill(load_table(name), [], None))
     assert any(axes.has_data() for axes in figure.axes) == bool(load_table(name).published)
+
+
+def test_a_table_of_no_known_paper_brings_its_own_axes(tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.tables._FOLDER", tmp_path)
+    text = (
+        "title = 't'\nsource = 's'\nbase = { suite = 'digits-lt', column = 'natural' }\ncolumns = ['who']\n"
+    )
+    (tmp_path / "my-table.toml").write_text(text + "axes.who.entries = [{ label = 'FAT', method = 'fat' }]")
+    (tmp_path / "my-other.toml").write_text(text)
+    assert [cell.method for cell in load_table("my-table").cells("small")] == ["fat"]
+    with pytest.raises(BenchError, match="axis of the table my-other 'who'"):
+        load_table("my-other")

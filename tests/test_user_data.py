@@ -190,6 +190,12 @@ def test_a_column_gives_each_example_its_client(tmp_path):
     assert len(split.test) == 3
 
 
+def test_a_client_column_beside_split_arrays_must_be_split_too(tmp_path):
+    np.savez(tmp_path / "d.npz", x_train=X, y_train=Y, site=SITES, x_test=255 - X[:3], y_test=Y[:3])
+    with pytest.raises(BenchError, match="'site' must be 'site_train'"):
+        load_source(Settings(data=str(tmp_path / "d.npz"), model="mlp", eps=0.1, client_column="site"))
+
+
 def test_a_test_split_that_lacks_a_class_keeps_the_labels(tmp_path):
     write_images(tmp_path / "Train", range(9))
     write_images(tmp_path / "val", [10, 11])

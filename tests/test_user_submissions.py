@@ -108,6 +108,12 @@ def test_submit_writes_a_credited_record_without_local_paths(cli, run):
     assert "https://" in cli("submit", run, "--paper", "javascript:alert(1)").stderr
 
 
+def test_a_refused_run_keeps_no_other_from_being_submitted(cli, run):
+    done = cli("submit", "nowhere", run)
+    assert done.returncode == 1 and "nowhere" in done.stderr
+    assert len(record_paths(Path("leaderboards"))) == 1
+
+
 def test_submit_never_overwrites_another_entry_unasked(cli, run):
     entry = Path(cli("submit", run, "--author", "First").stdout.strip())
     assert cli("submit", run, "--author", "First").returncode == 0

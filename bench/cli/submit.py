@@ -21,8 +21,14 @@ def submit(
     from bench import submission
     from bench.record import Credit
 
+    credit, refusals = Credit(author=author, paper=paper, code=code), []
     for each in run:
-        print(submission.submit(each, to, Credit(author=author, paper=paper, code=code), replace=replace))
+        try:
+            print(submission.submit(each, to, credit, replace=replace))
+        except BenchError as error:
+            refusals.append(str(error))
+    if refusals:
+        raise BenchError("\n".join(refusals))
 
 
 def verify(

@@ -100,7 +100,8 @@ def _train_counts(pool: list[Indices], settings: Settings, names: list[str]) -> 
         if not 0 < wanted <= held:
             raise BenchError(
                 f"The long tail with rho = {settings.rho or 1:g} gives class '{name}' {wanted} training "
-                f"examples; it must have at least 1, and the data holds {held}. Change rho or head_size."
+                f"examples; it must have at least 1, and the data holds {held}. Change rho, head_size or "
+                'class_order, or set rho = "null" to keep the data\'s own class sizes.'
             )
     return counts
 

@@ -141,6 +141,8 @@ class Archive:
 
     def require(self, name: str) -> str:
         if (found := self.find(name)) is None:
+            if name.endswith(("_train", "_test")) and (whole := self.find(name.rpartition("_")[0])):
+                raise BenchError(f"{self.path} is split into train and test, so '{whole}' must be '{name}'.")
             raise BenchError(f"{self.path}: {unknown('array', name, self.names)}")
         return found
 

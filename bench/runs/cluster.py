@@ -47,6 +47,8 @@ class RemoteCluster:
         match = _ADDRESS.fullmatch(self.address)
         if not match or not 0 < int(match["port"]) < 2**16:
             raise BenchError(f"--cluster takes an address such as tcp://HOST:8786, but got '{self.address}'.")
+        if dask.config.get("distributed.comm.require-encryption") and not self.address.startswith("tls://"):
+            raise BenchError(f"Dask is set to require encryption, so write '{self.address}' with tls://.")
 
     @property
     def where(self) -> str:

@@ -110,6 +110,8 @@ def _resolve(path: Path, profile: str, children: tuple[Path, ...]) -> dict[str, 
         values = _anchor_paths(values, path.parent)
         profiles = {name: _anchor_paths(section, path.parent) for name, section in profiles.items()}
     if parent is not None:
+        if profile == "smoke":
+            values = {key: value for key, value in values.items() if key not in _SMOKE}
         values = _merge(_resolve(_locate(str(parent), path.parent), profile, (*children, path)), values)
     elif profile == "smoke":
         values |= _SMOKE

@@ -194,8 +194,10 @@ def load_table(name: str) -> Table:
     if name not in table_names():
         raise unknown("table", name, table_names())
     values = _read(name)
-    shared = _read(f"_{name.partition('-')[0]}")
-    axes = shared["axes"] | values.get("axes", {})
+    shared = f"_{name.partition('-')[0]}"
+    axes = (_read(shared)["axes"] if (_FOLDER / f"{shared}.toml").exists() else {}) | values.get("axes", {})
+    for axis in {*values.get("rows", ()), *values.get("columns", ())} - axes.keys():
+        raise unknown(f"axis of the table {name}", axis, axes)
     return Table.model_validate({**values, "name": name, "axes": axes})
 
 
