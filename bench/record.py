@@ -3,6 +3,7 @@
 import base64
 import os
 import zlib
+from collections.abc import Sized
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -85,12 +86,23 @@ class Paired(_Part):
     original_right: Bits
     kinds: list[str]
     """The type of each row's perturbation."""
+    sources: Labels
+    """For each row, the first row that was made from the same original. Such rows are not independent."""
     code_hash: str = ""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        if not len(self.right) == len(self.has_original) == len(self.original_right) == len(self.kinds) > 0:
+        columns: tuple[Sized, ...] = (
+            self.right,
+            self.has_original,
+            self.original_right,
+            self.kinds,
+            self.sources,
+        )
+        if len(set(map(len, columns))) > 1 or not self.kinds:
             raise ValueError("the paired verdicts differ in length")
+        if self.sources.max() >= len(self.sources):
+            raise ValueError("a paired row's source is not a row")
         return self
 
 

@@ -14,6 +14,8 @@ GROUPS = ("majority", "medium", "minority")
 # CIFAR100-LT has 31 classes above 150 training examples and 39 below 45; other data sets take its shares.
 _GROUP_ENDS = (0.31, 0.61, 1.0)
 ROBUST_AVG_COLUMNS = ("fgsm", "cw", "pgd-20", "aa")
+_BALANCED_RATIO = 1.2
+_CLUSTERS_FOR_A_VARIANCE = 20
 _Z = NormalDist().inv_cdf(0.975)
 
 Interval = tuple[float, float]
@@ -52,16 +54,33 @@ class Scores(BaseModel):
     flags: list[str]
 
 
-def wilson(successes: float, n: int) -> Interval:
+def wilson(successes: float, n: float) -> Interval:
     """Wilson's 95% interval, which stays inside [0, 1] and is not empty at 0 or n."""
     centre = (successes + _Z**2 / 2) / (n + _Z**2)
     half = _Z * math.sqrt(successes * (n - successes) / n + _Z**2 / 4) / (n + _Z**2)
     return (0.0 if successes == 0 else centre - half, 1.0 if successes == n else centre + half)
 
 
+def clustered_wilson(hits: NDArray[np.bool_], clusters: NDArray[np.int64]) -> Interval:
+    """Wilson's interval at the number of independent rows that would give the clusters' jackknife variance.
+
+    Where that variance cannot be estimated, the rows of a cluster are taken to agree.
+    """
+    _, members, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    n, count, share = len(hits), len(sizes), float(hits.mean())
+    effective = n**2 / float(np.square(sizes).sum())
+    if count >= _CLUSTERS_FOR_A_VARIANCE and 0 < share < 1:
+        without_each = (hits.sum() - np.bincount(members, hits)) / (n - sizes)
+        variance = (count - 1) * float(without_each.var())
+        effective = max(effective, n if variance == 0 else min(n, share * (1 - share) / variance))
+    return wilson(share * effective, effective)
+
+
 def class_groups(train_counts: Sequence[int] | None) -> dict[str, list[int]]:
     """The classes of each group, from most training examples to fewest; empty for balanced training data."""
-    if not train_counts or max(train_counts) - min(train_counts) <= 1:
+    if not train_counts or max(train_counts) <= max(
+        _BALANCED_RATIO * min(train_counts), min(train_counts) + 1
+    ):
         return {}
     order = sorted(range(len(train_counts)), key=lambda label: -train_counts[label])
     ends = [round(share * len(order)) for share in _GROUP_ENDS]
@@ -136,16 +155,15 @@ def headline(evaluation: Evaluation) -> dict[str, float]:
 
 def _score_paired(paired: Paired) -> PairedScores:
     def over(rows: NDArray[np.bool_]) -> PairedScores:
-        n, right = int(rows.sum()), int((paired.right & rows).sum())
         eligible = rows & paired.has_original & paired.original_right
-        clean_right, broken = int(eligible.sum()), int((eligible & ~paired.right).sum())
+        right, broken = paired.right[rows], ~paired.right[eligible]
         return PairedScores(
-            n=n,
-            accuracy=right / n,
-            accuracy_interval=wilson(right, n),
-            clean_right=clean_right,
-            asr=broken / clean_right if clean_right else None,
-            asr_interval=wilson(broken, clean_right) if clean_right else None,
+            n=len(right),
+            accuracy=float(right.mean()),
+            accuracy_interval=clustered_wilson(right, paired.sources[rows]),
+            clean_right=len(broken),
+            asr=float(broken.mean()) if len(broken) else None,
+            asr_interval=clustered_wilson(broken, paired.sources[eligible]) if len(broken) else None,
         )
 
     kinds = np.array(paired.kinds)

@@ -98,6 +98,15 @@ def test_a_large_gap_between_pgd_and_the_worst_case_is_flagged(cw_survivors, fla
     ] * flagged
 
 
+@pytest.mark.parametrize(("right", "n", "flagged"), [(72, 200, True), (90, 200, False), (3, 6, False)])
+def test_answers_that_ignore_the_input_are_at_chance(right, n, flagged):
+    rows = np.arange(n)
+    predictions = (rows + (rows >= right)) % 3
+    evaluation = Evaluation(class_names=list("abc"), labels=rows % 3, clean=rows < right)
+    found = audit_verdicts(evaluation, predictions, [], random=False)
+    assert [flag.name for flag in found] == ["at-chance"] * flagged
+
+
 def test_a_sound_model_under_a_short_attack_is_not_taken_for_a_masked_one():
     evaluation = evaluate(Linear(), examples_for(Linear(), 100), ["pgd-1"])
     assert (

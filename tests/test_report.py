@@ -146,7 +146,7 @@ def test_each_text_threat_has_its_own_ranking(tmp_path):
         attacks["textattack:deepwordbug"] = Verdicts(threat="text", right=first(edited))
         paired = Paired(
             data_hash="1", right=first(advglue, 10), has_original=first(10, 10), original_right=first(8, 10),
-            kinds=["word/TextBugger"] * 6 + ["sentence/SCPN"] * 4,
+            kinds=["word/TextBugger"] * 6 + ["sentence/SCPN"] * 4, sources=range(10),
         )  # fmt: skip
         return make_record(method, suite="advglue-sst2", attacks=attacks, paired={"advglue": paired})
 
@@ -171,6 +171,43 @@ def test_each_text_threat_has_its_own_ranking(tmp_path):
     assert line_of(text, "word/TextBugger")[1:4] == ["fedavg", "6", "83.33"]
     assert line_of(text.partition("\ntextattack:deepwordbug\n")[2], "fedeat")[-2] == "75.00"
     assert line_of(text, "ASR ↓       measured")[-2:] == ["37.5", "62.5"]
+
+
+def advglue_record(method, right, sources, suite="advglue-qqp", **fields):
+    everything = first(12, 12)
+    paired = Paired(
+        data_hash="1", right=first(right, 12), has_original=everything, original_right=everything,
+        kinds=["word/T3"] * 12, sources=sources,
+    )  # fmt: skip
+    return make_record(method, suite=suite, paired={"advglue": paired}, **fields)
+
+
+@pytest.mark.parametrize(("copies", "p"), [(1, 2 / 2**12), (4, 2 / 2**3)])
+def test_rows_made_from_one_original_are_one_example_to_the_paired_test(copies, p):
+    sources = np.arange(12) // copies * copies
+    _, second = rows([advglue_record("fedeat", 12, sources), advglue_record("fedavg", 0, sources, robust=5)])
+    assert second["rankings"]["advglue"]["p_above"] == pytest.approx(p, rel=1e-5)
+
+
+def test_every_table_of_a_model_with_one_answer_says_so(tmp_path):
+    flags = [Flag(name="class-collapse", detail="One class.")]
+    text = render(save(tmp_path, advglue_record("fedeat", 12, range(12), flags=flags)), format="markdown")
+    tables = {part.partition("\n")[0]: part for part in text.split("### ")[1:]}
+    for title in (
+        "Embedding attacks",
+        "AdvGLUE",
+        "AdvGLUE by perturbation",
+        "Beside the paper (fedeat-advglue): QQP",
+    ):
+        assert "collapsed onto few classes: fedeat." in tables[title]
+    assert "Tested on 30 majority, 30 medium, 40 minority examples, and on 10 of the rarest class" in text
+
+
+def test_a_table_over_suites_gives_each_ones_radius_and_length(tmp_path):
+    runs = save(tmp_path, *(make_record("fedeat", suite=suite) for suite in ("advglue-sst2", "advglue-qqp")))
+    text = " ".join(render(runs, table="fedeat-advglue").split())
+    assert "all-MiniLM-L6-v2 on 128 tokens at most, 10 rounds, 5 clients; L∞ ε = 0.03" in text
+    assert "marco-MiniLM-L6-v2 on 64 tokens at most, 10 rounds, 5 clients; L∞ ε = 0.01" in text
 
 
 def test_the_plain_report_has_the_main_table_the_groups_and_the_published_values(tmp_path):

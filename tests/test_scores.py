@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from bench.data.sampling import long_tail_counts
 from bench.record import Evaluation, Paired, Verdicts
-from bench.scores import class_groups, score, wilson
+from bench.scores import class_groups, clustered_wilson, score, wilson
 
 
 def bits(text):
@@ -33,7 +33,8 @@ def test_groups_follow_the_papers_thresholds_on_cifar100():
         "medium": [4, 5, 6],
         "minority": [7, 8, 9, 0],
     }
-    assert class_groups([50, 50, 49]) == {}
+    assert class_groups([50, 50, 49]) == class_groups([545, 529, 526]) == {}
+    assert class_groups([404, 236])["minority"] == [1]
 
 
 def test_scores_by_hand():
@@ -74,12 +75,33 @@ def test_attack_success_counts_only_rows_whose_original_is_right():
         has_original=bits("11110"),
         original_right=bits("11100"),
         kinds=list("aabbb"),
+        sources=[0, 0, 2, 2, 4],
     )
     scores = score(
         Evaluation(class_names=["a"], labels=[0], clean=[True], paired={"advglue": paired})
     ).paired["advglue"]
     assert (scores.accuracy, scores.clean_right, scores.asr) == (0.4, 3, pytest.approx(2 / 3))
     assert {kind: each.asr for kind, each in scores.by_kind.items()} == {"a": 0.5, "b": 1.0}
+    # Clusters of 2, 2 and 1 are worth 25/9 rows; the two rows of kind "a" are worth one.
+    assert scores.accuracy_interval == pytest.approx(wilson(0.4 * 25 / 9, 25 / 9))
+    assert scores.by_kind["a"].asr_interval == pytest.approx(wilson(0.5, 1))
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=60), st.integers(1, 5))
+def test_copies_of_a_row_do_not_narrow_an_interval(hits, copies):
+    clusters = np.arange(len(hits)).repeat(copies)
+    assert clustered_wilson(np.repeat(hits, copies), clusters) == pytest.approx(wilson(sum(hits), len(hits)))
+
+
+@pytest.mark.parametrize("concentration", [0.3, 2, 1000])
+def test_clustered_intervals_cover_the_truth_95_times_in_100(concentration):
+    rng = np.random.default_rng(0)
+    clusters = np.arange(60).repeat(rng.geometric(0.4, 60))
+    draws = (
+        rng.random((1000, len(clusters))) < rng.beta(concentration, concentration, (1000, 60))[:, clusters]
+    )
+    intervals = np.array([clustered_wilson(hits, clusters) for hits in draws])
+    assert 0.93 <= ((intervals[:, 0] < 0.5) & (intervals[:, 1] > 0.5)).mean() <= 0.975
 
 
 @given(st.lists(st.tuples(st.integers(0, 299), st.booleans()), min_size=1, max_size=100))

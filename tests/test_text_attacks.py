@@ -97,7 +97,9 @@ def test_advglue_counts_unpaired_rows_for_accuracy_and_not_for_asr(annotations):
     ]
     rows += [row("good", None, "CheckList", "human"), row("bad", None, "CheckList", "human")]
     annotations.write_text(json.dumps({"sst2": rows}), encoding="utf-8-sig")
-    paired = score(evaluate({"advglue": advglue.AdvGLUE()}, [("good",)], [1])).paired["advglue"]
+    evaluation = evaluate({"advglue": advglue.AdvGLUE()}, [("good",)], [1])
+    assert evaluation.paired["advglue"].sources.tolist() == [0, 0, 2, 3, 0, 5]
+    paired = score(evaluation).paired["advglue"]
     assert (paired.n, paired.accuracy, paired.clean_right, paired.asr) == (6, 0.5, 3, 2 / 3)
     by_kind = {kind: each.asr for kind, each in paired.by_kind.items()}
     assert by_kind == {"human/CheckList": None, "sentence/T3": 1.0, "word/TextBugger": 0.5}

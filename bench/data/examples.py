@@ -77,3 +77,8 @@ class Source:
     """Each training example's client, where the data says."""
     notes: tuple[str, ...] = ()
     """What the record should say, such as how many repeated texts were left out."""
+
+
+def plain(text: Text) -> str:
+    """Equal for texts that differ only in letter case or spacing."""
+    return "\n".join(" ".join(field.casefold().split()) for field in text)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from bench.data.examples import Examples, Source, Text
+from bench.data.examples import Examples, Source, Text, plain
 from bench.data.hub import local_folder
 from bench.data.image_cache import fingerprint
 from bench.data.text_sets import TEXT_SETS, load_text_set
@@ -79,8 +79,7 @@ def _distinct(examples: Examples, owners: list[int] | None) -> dict[bytes, _Row 
     for row in zip(
         examples.texts or (), examples.labels.tolist(), owners or [0] * len(examples), strict=True
     ):
-        plain = "\n".join(" ".join(field.casefold().split()) for field in row[0])
-        key = hashlib.sha256(plain.encode()).digest()
+        key = hashlib.sha256(plain(row[0]).encode()).digest()
         earlier = rows.get(key, row)
         rows[key] = min(earlier, row) if earlier and earlier[1] == row[1] else None
     return rows

@@ -90,8 +90,16 @@ def audit_verdicts(
         found["class-collapse"] = (
             f"95% of the predictions fall on {used} of the {len(evaluation.class_names)} classes."
         )
-    if wilson(int(evaluation.clean.sum()), n)[1] < 0.5 / len(evaluation.class_names):
+    low, high = wilson(int(evaluation.clean.sum()), n)
+    guessing = float(
+        (np.bincount(predictions, minlength=len(evaluation.class_names))[evaluation.labels] / n).mean()
+    )
+    if high < 0.5 / len(evaluation.class_names):
         found["below-chance"] = f"Accuracy is {natural:.1%}, far below chance. Check the order of the labels."
+    elif low <= guessing and natural < guessing + 0.1 and present > 1 and "class-collapse" not in found:
+        found["at-chance"] = (
+            f"Accuracy is {natural:.1%}, and the same answers in a random order get {guessing:.1%}."
+        )
     pgd = [float(evaluation.robust(name).mean()) for name in evaluation.attacks if name.startswith("pgd-")]
     if pgd and (worst := evaluation.worst_case()) is not None and _is_large_gap(min(pgd), worst.mean(), n):
         found["pgd-gap"] = f"PGD leaves {min(pgd):.1%}, but only {worst.mean():.1%} survive every attack."

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.attack import Attack, EditAttack, PairedSet, Target
-from bench.data.examples import Batch, Examples, Text
+from bench.data.examples import Batch, Examples, Text, plain
 from bench.errors import BenchError
 from bench.evaluation.rewrite import rewritten
 from bench.models.agreement import compiled
@@ -183,12 +183,14 @@ class Judge:
         originals = [original or text for original, text in zip(data.originals, texts, strict=True)]
         has_original = np.array([original is not None for original in data.originals])
         positions = torch.arange(len(labels))
+        first: dict[str, int] = {}
         return Paired(
             data_hash=data.hash,
             right=self.right(self._embed(texts, labels), positions).numpy(),
             has_original=has_original,
             original_right=self.right(self._embed(originals, labels), positions).numpy() & has_original,
             kinds=data.kinds,
+            sources=np.array([first.setdefault(plain(text), row) for row, text in enumerate(originals)]),
         )
 
     def with_threat(self, threat: Threat) -> "Judge":

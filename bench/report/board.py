@@ -17,7 +17,7 @@ from bench.suites import PROFILES
 
 WORST_CASE = "worst_case"
 Kind = Literal["norm", "text", "paired"]
-_BySeed = dict[int, NDArray[np.bool_]]
+_BySeed = dict[int, NDArray[Any]]
 _COLUMN_ORDER = ("fgsm", "cw", "pgd", "aa")
 
 
@@ -107,10 +107,13 @@ class Board:
 
     def _verdicts(self, row: Row, column: str) -> _BySeed:
         evaluations = [record.evaluation for record in row.records]
+        seeds: list[Any]
         if column == WORST_CASE:
             seeds = [each.worst_case() for each in evaluations]
         elif self.attacks[column] == "paired":
-            seeds = [each.paired[column].right for each in evaluations]
+            # Rows made from one original count as one example.
+            sets = [each.paired[column] for each in evaluations]
+            seeds = [np.bincount(each.sources, each.right, len(each.right)) for each in sets]
         else:
             seeds = [each.robust(column) for each in evaluations]
         return dict(zip(row.seeds, seeds, strict=True))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from bench.report import words
 from bench.report.board import Board
 from bench.report.grid import Box, Grid, Note, mark_best, number
-from bench.report.row import Stat
+from bench.report.row import Row, Stat
 from bench.report.sheet import Reading, Sheet, fill, tracked_size
 from bench.suites import PROFILES
 from bench.tables import load_table, table_names
@@ -94,6 +94,7 @@ def _notes(sheet: Sheet, excerpt: bool) -> Iterator[str]:
             f"{_span(sizes, 'test example')}; {_span(seeds, 'seed')}"
             f"{', ± their standard deviation' if seeds[-1] > 1 else ''}."
         )
+        yield from _setups_by_suite(rows)
     if sheet.profile != "paper":
         yield (
             f"The {sheet.profile} profile is not the paper's protocol: it has a smaller model, less training "
@@ -111,6 +112,8 @@ def _notes(sheet: Sheet, excerpt: bool) -> Iterator[str]:
     for suite in sorted(suite for suite, n in copies.items() if n > 1):
         yield f"Runs of {suite} are on {copies[suite]} different copies of its data: do not compare them."
     if excerpt:
+        if degenerate := sorted({row.first.method for row in rows if row.is_degenerate}):
+            yield words.degenerate(degenerate)
         return
     flagged = defaultdict(set)
     for row in rows:
@@ -120,6 +123,16 @@ def _notes(sheet: Sheet, excerpt: bool) -> Iterator[str]:
         yield f"Audit: {title}, in runs of {', '.join(sorted(runs))}."
     if sheet.measured < len(sheet.readings):
         yield f"To measure what is missing: bench run --table {table.name} --profile {sheet.profile}"
+
+
+def _setups_by_suite(rows: list[Row]) -> Iterator[str]:
+    """A difference in model, length or ε would otherwise pass for one between the suites' data."""
+    setups = defaultdict(set)
+    for row in rows:
+        setups[row.first.suite].add(words.setup(row.first))
+    if len(set().union(*setups.values())) > 1 and len(setups) > 1:
+        for suite in sorted(setups):
+            yield from (f"{suite}: {setup}" for setup in sorted(setups[suite]))
 
 
 def _span(values: list[int], noun: str) -> str:

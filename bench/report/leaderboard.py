@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from bench.report import words
 from bench.report.board import WORST_CASE, Board, Place
 from bench.report.grid import MISSING, Box, Grid, Note, interval, mark_best, number
 from bench.report.row import Key, Row
 from bench.report.significance import LEVEL
-from bench.scores import GROUPS, ROBUST_AVG_COLUMNS
+from bench.scores import GROUPS, ROBUST_AVG_COLUMNS, class_groups
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ def board_grids(board: Board, *, site: bool = False) -> list[Grid]:
             grids.append(_text_attack(board, name, places, site))
         else:
             grids += _paired(board, name, places, site)
+    if degenerate := [_name(row).text for row in board.rows if row.is_degenerate]:
+        for grid in grids:
+            grid.notes.append(Note(words.degenerate(sorted(degenerate))))
     grids[0].notes[:0] = [Note(f"{words.setup(board.first)} Accuracies in %.")]
     grids[0].notes += _row_notes(board, site)
     if site:
@@ -77,7 +82,7 @@ def _paired(board: Board, name: str, places: list[Place], site: bool) -> list[Gr
     ranking = _ranking(board, title, places, [_accuracy(board, "natural"), *pair((), "paired", name)], site)
     note = (
         f"Ranked by accuracy on {title}. ASR: of the rows whose clean original is answered rightly, "
-        "the share answered wrongly."
+        "the share answered wrongly. Intervals and tests allow for rows that share an original."
     )
     ranking.notes[:0] = [Note(note)]
     for place in places:
@@ -125,8 +130,13 @@ def _groups(board: Board, site: bool) -> list[Grid]:
         worst = place.row.worst_class(names[-1])
         box = Box(f"{100 * worst[1]:.1f} ({worst[0]})", worst[1]) if worst else Box(MISSING)
         lines.append([_name(place.row), *values, box])
+    evaluation = board.first.evaluation
+    tested = np.bincount(evaluation.labels, minlength=len(evaluation.class_names))
+    members = class_groups(evaluation.train_counts)
+    sizes = [f"{tested[members[group]].sum():,} {group}" for group in groups if group in members]
     note = (
-        "Classes are grouped by their number of training examples. The worst class is that of the column "
+        f"Classes are grouped by their number of training examples. Tested on {', '.join(sizes)} examples, and "
+        f"on {tested[tested > 0].min():,} of the rarest class. The worst class is that of the column "
         f"'{words.column_title(names[-1])}'."
     )
     return [

@@ -79,6 +79,11 @@ class Row:
         return found
 
     @property
+    def is_degenerate(self) -> bool:
+        """Whether it hardly tells the classes apart, which leaves an attack little to break."""
+        return bool(self.flags.keys() & {"class-collapse", "at-chance", "below-chance"})
+
+    @property
     def credit(self) -> Credit:
         return next((record.credit for record in self.records if record.credit != Credit()), Credit())
 

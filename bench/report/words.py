@@ -1,5 +1,6 @@
 """What reports call things."""
 
+from collections.abc import Iterable
 from pathlib import PureWindowsPath
 
 from bench.record import Credit, Record
@@ -48,10 +49,19 @@ def threat(record: Record) -> str:
 
 def setup(record: Record) -> str:
     settings = record.settings
+    tokens = f" on {count(settings.max_length, 'token')} at most" if settings.modality == "text" else ""
+    examples = f"{'class-balanced ' * settings.balanced_test}{settings.split} example"
     return (
-        f"Model {model_name(record)}, {count(settings.rounds, 'round')}, "
+        f"Model {model_name(record)}{tokens}, {count(settings.rounds, 'round')}, "
         f"{count(len(record.data.client_counts), 'client')}; {threat(record)}; "
-        f"{count(len(record.evaluation.labels), f'{settings.split} example')}."
+        f"{count(len(record.evaluation.labels), examples)}."
+    )
+
+
+def degenerate(names: Iterable[str]) -> str:
+    return (
+        f"At chance or collapsed onto few classes: {', '.join(names)}. "
+        "Such a model can score high under attack, since there is little to break."
     )
 
 
