@@ -76,6 +76,18 @@ def test_label_leaking_is_flagged_and_both_measures_are_kept():
     assert "label-leaking" in scores.flags
 
 
+@pytest.mark.parametrize(("slope", "added"), [(0, "bpda"), (1, "bpda-square")])
+def test_random_search_is_spent_on_a_masked_model_and_not_on_one_with_one_answer(slope, added):
+    class Flat(Keyword):
+        def forward(self, x, mask=None):
+            return slope * super().forward(x.detach(), mask) + 0 * x.sum() + torch.tensor([0, 0.1])
+
+    texts = [("good",), ("film",)] * 4
+    evaluation = evaluate({"fgsm": Registry().attack("fgsm")}, texts, [1, 0] * 4, Flat(), eps=0.7)
+    assert list(evaluation.attacks) == ["fgsm", added]
+    assert evaluation.worst_case().mean() == (0 if slope else 0.5)
+
+
 def row(sentence, original=None, method="TextBugger", level="word"):
     values = {"sentence": sentence, "label": 1, "method": method, "data_construction": level}
     return values | ({"original_sentence": original} if original else {})

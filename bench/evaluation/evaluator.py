@@ -86,7 +86,11 @@ class Evaluator:
         with seeded(self.seed, "audit"):
             symptoms, suspect = audit_model(self.judge, self.examples, evaluation, white_box)
         if suspect and evaluation.norm_attacks():
-            name = "bpda" if evaluation.attacks.keys() & {"aa", "square"} else "bpda-square"
+            # A language model with one answer is suspect for that alone, and random search on it takes hours.
+            is_constant_text = self.settings.modality == "text" and len(np.unique(predictions)) == 1
+            name = (
+                "bpda" if is_constant_text or evaluation.attacks.keys() & {"aa", "square"} else "bpda-square"
+            )
             if not evaluation.attacks.keys() & {name, "bpda-square"}:
                 self._add(evaluation, name, Registry().attack(name))
         evaluation.flags = audit_verdicts(evaluation, predictions, symptoms, random=self.judge.random)
