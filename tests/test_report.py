@@ -137,7 +137,7 @@ def test_a_lucky_seed_does_not_beat_the_same_method_over_three(tmp_path):
     for robust, is_overtaken in ((49, True), (50, False)):
         text = render(save(tmp_path / str(robust), *three, make_record("one", robust=robust)))
         assert "Rows differ in their seeds" in text
-        assert ("three beats one on the seeds that they share." in text) == is_overtaken
+        assert ("three is above one on the seeds that they share." in text) == is_overtaken
 
 
 def test_each_text_threat_has_its_own_ranking(tmp_path):

@@ -31,7 +31,8 @@ def base(tmp_path_factory):
 def suite(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
     values = {"extends": "agnews", "data": write_reviews(folder / "reviews.csv"), "model": base}
-    values |= {"clients": 2, "beta": 100, "lr": 0.02, "rounds": 4, "test_size": 40, "track_every": "null"}
+    values |= {"clients": 2, "beta": 100, "lr": 0.02, "track_every": "null"}
+    values |= {"profiles.smoke.rounds": 4, "profiles.smoke.test_size": 40}
     (folder / "reviews.toml").write_text(
         "".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items())
     )

@@ -163,7 +163,7 @@ def _ranking(board: Board, title: str, places: list[Place], columns: list[_Colum
     for place in places:
         if place.overtakes:
             names = _name(place.row).text, _name(place.overtakes).text
-            notes.append(Note(f"{names[0]} beats {names[1]} on the seeds that they share."))
+            notes.append(Note(f"{names[0]} is above {names[1]} on the seeds that they share."))
     return Grid(title, ("Rank", "Method"), [*_titles(columns, site), ("Seeds",)], lines, notes)
 
 
