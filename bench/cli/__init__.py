@@ -1,5 +1,6 @@
 """The `bench` command. Each subcommand imports its heavy libraries only when it runs."""
 
+import os
 import sys
 
 import typer
@@ -27,6 +28,9 @@ app.command("verify")(verify)
 
 
 def main() -> None:
+    # torch's threads spin while they wait, which stalls small models when another program holds a core.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         app()
     except BenchError as error:
