@@ -1,6 +1,7 @@
 """`bench submit` and `bench verify`."""
 
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -21,14 +22,8 @@ def submit(
     from bench import submission
     from bench.record import Credit
 
-    credit, refusals = Credit(author=author, paper=paper, code=code), []
-    for each in run:
-        try:
-            print(submission.submit(each, to, credit, replace=replace))
-        except BenchError as error:
-            refusals.append(str(error))
-    if refusals:
-        raise BenchError("\n".join(refusals))
+    credit = Credit(author=author, paper=paper, code=code)
+    _print_each(run, lambda path: submission.submit(path, to, credit, replace=replace))
 
 
 def verify(
@@ -46,13 +41,25 @@ def verify(
     paths = [path for each in record for path in (record_paths(each) if each.is_dir() else [each])]
     if not paths:
         raise BenchError(f"There is no record under {', '.join(map(str, record))}.")
+
+    def verdict(path: Path) -> str:
+        try:
+            checks = _verify(path, checkpoint, sample, secrets.randbits(32) if seed is None else seed, plugin)
+        except BenchError as error:
+            raise BenchError(f"{path} fails: {error}") from error
+        return "\n  ".join([f"{path}: verified", *checks])
+
+    _print_each(paths, verdict)
+
+
+def _print_each(paths: list[Path], result: Callable[[Path], object]) -> None:
+    """One path's refusal stops no other. All are raised together at the end."""
     failures = []
     for path in paths:
         try:
-            checks = _verify(path, checkpoint, sample, secrets.randbits(32) if seed is None else seed, plugin)
-            print("\n  ".join([f"{path}: verified", *checks]))
+            print(result(path))
         except BenchError as error:
-            failures.append(f"{path} fails: {error}")
+            failures.append(str(error))
     if failures:
         raise BenchError("\n".join(failures))
 
