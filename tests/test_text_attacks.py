@@ -117,6 +117,13 @@ def test_advglue_counts_unpaired_rows_for_accuracy_and_not_for_asr(annotations):
     assert by_kind == {"human/CheckList": None, "sentence/T3": 1.0, "word/TextBugger": 0.5}
 
 
+def test_originals_that_differ_only_in_case_or_spaces_are_one(annotations):
+    rows = [row("g00d?", "Good?"), row("bad", "poor"), row("go0d ?", "good ?")]
+    annotations.write_text(json.dumps({"sst2": rows}))
+    evaluation = evaluate({"advglue": advglue.AdvGLUE()}, [("good",)], [1])
+    assert evaluation.paired["advglue"].sources.tolist() == [0, 1, 0]
+
+
 def test_advglue_follows_the_order_of_the_class_names(annotations):
     annotations.write_text(json.dumps({"sst2": [row("good")]}))
     assert advglue.AdvGLUE().load(SST2, ["positive", "negative"]).adversarial.labels.tolist() == [0]

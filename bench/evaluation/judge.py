@@ -183,6 +183,8 @@ class Judge:
         originals = [original or text for original, text in zip(data.originals, texts, strict=True)]
         has_original = np.array([original is not None for original in data.originals])
         positions = torch.arange(len(labels))
+        # AdvGLUE writes one original both as "loss?" and as "loss ?".
+        keys = ["".join(plain(text).split()) for text in originals]
         first: dict[str, int] = {}
         return Paired(
             data_hash=data.hash,
@@ -190,7 +192,7 @@ class Judge:
             has_original=has_original,
             original_right=self.right(self._embed(originals, labels), positions).numpy() & has_original,
             kinds=data.kinds,
-            sources=np.array([first.setdefault(plain(text), row) for row, text in enumerate(originals)]),
+            sources=np.array([first.setdefault(key, row) for row, key in enumerate(keys)]),
         )
 
     def with_threat(self, threat: Threat) -> "Judge":
