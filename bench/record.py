@@ -16,7 +16,7 @@ from bench.files import write_atomically
 from bench.hashing import digest
 from bench.settings import INCIDENTAL, TUNABLE, Settings
 
-FORMAT = 1
+FORMAT = 2
 MAX_EXAMPLES = 100_000_000
 
 
@@ -176,7 +176,8 @@ class Credit(_Part):
 
 
 class Record(_Part):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """Format 2 only adds fields, so a record of format 1 is read as it is."""
     suite: str
     profile: str
     method: str
@@ -191,6 +192,9 @@ class Record(_Part):
     model_hash: str = ""
     """Of the source of a model given as FILE.py:FUNCTION."""
     weights_hash: str
+    """The SHA-256 of the weights file that was evaluated."""
+    weights_url: str | None = None
+    """Where a leaderboard entry's weights are, if they are too large to lie beside it."""
     data: Data
     model: dict[str, Any]
     """Facts about the model, such as its size and, for text, ε as a share of the embedding RMS."""
@@ -209,7 +213,8 @@ class Record(_Part):
         return protocol_hash(self.suite, self.profile, self.settings, self.data.hash, self.model_hash)
 
     def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=1).encode() + b"\n")
+        current = self.model_copy(update={"format": FORMAT})
+        write_atomically(path, current.model_dump_json(indent=1).encode() + b"\n")
 
 
 def protocol_hash(suite: str, profile: str, settings: Settings, data_hash: str, model_hash: str = "") -> str:
@@ -227,7 +232,7 @@ def load_record(path: Path) -> Record:
         for problem in error.errors():
             if problem["loc"] == ("format",):
                 raise NewerFormatError(
-                    f"{path} has format {problem['input']!r}, and this version reads format {FORMAT}. "
+                    f"{path} has format {problem['input']!r}, and this version reads up to format {FORMAT}. "
                     "Upgrade fedrobustbench."
                 ) from None
         raise invalid(f"The record {path} is damaged", error) from None

@@ -75,6 +75,28 @@ def calfat_cnn(shape: Shape, classes: int) -> Classifier:
     return ImageClassifier(body, shape, classes)
 
 
+def small_cnn(shape: Shape, classes: int) -> Classifier:
+    """Two 5×5 convolutions of 16 and 32 channels, each pooled, and a hidden layer of 128."""
+    body = nn.Sequential(
+        Centre(),
+        *(StemConv2d(shape[0], 16, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(16, 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.Flatten(), nn.LazyLinear(128), nn.ReLU(inplace=True)),
+    )
+    return ImageClassifier(body, shape, classes)
+
+
+def lenet(shape: Shape, classes: int) -> Classifier:
+    """LeNet-5 with tanh and average pooling, as in CalFAT's code. It pads 28×28 images to the 32×32 it needs."""
+    body = nn.Sequential(
+        *(StemConv2d(shape[0], 6, 5, padding=max(0, 32 - shape[1]) // 2), nn.Tanh(), nn.AvgPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.Tanh(), nn.AvgPool2d(2)),
+        *(nn.Flatten(), nn.LazyLinear(120), nn.Tanh()),
+        *(nn.Linear(120, 84), nn.Tanh()),
+    )
+    return ImageClassifier(body, shape, classes)
+
+
 def light(shape: Shape, classes: int) -> Classifier:
     """Two convolutions and a hidden layer at half resolution: 1.5M multiply-adds on CIFAR.
 
@@ -98,6 +120,8 @@ def mlp(shape: Shape, classes: int) -> Classifier:
 IMAGE_MODELS: dict[str, Callable[[Shape, int], Classifier]] = {
     "resnet18-cifar": resnet18,
     "calfat-cnn": calfat_cnn,
+    "small-cnn": small_cnn,
+    "lenet": lenet,
     "light": light,
     "mlp": mlp,
 }
