@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from bench import Batch, Classifier, Client, Examples, Server, Settings, Threat, Update
+from bench.models.images import mlp
 from bench.registry import Registry
+from bench.runs.plan import plan
 from bench.trainers.fedcart import supervised_contrastive
 from bench.trainers.refinement import head_gradients
 
@@ -132,6 +134,83 @@ def test_sfat_weights_the_lowest_loss_by_1_4():
     ]
     Registry().defence("sfat", {}).aggregate(updates, server)
     assert server.weights["w"].item() == pytest.approx(17 * 1.4 / 3.4)
+
+
+def prescribed(method, profile, suite="cifar10-lt"):
+    """The defence and the settings that a shipped suite gives a method."""
+    (job,) = plan(suite, profile, methods=[method])
+    return Registry().defence(method, job.hyperparameters), job.settings
+
+
+@pytest.mark.parametrize(
+    ("profile", "round", "convolution", "batch_norm"),
+    [("paper", 0, 17 / 3, 17 / 3), ("paper", 1, 7, 17 / 3), ("small", 0, 7, 7)],
+)
+def test_sfat_at_paper_spares_the_first_round_and_batch_norm(profile, round, convolution, batch_norm):
+    names = ["body.0.weight", "body.1.weight", "body.1.running_mean", "body.10.weight"]
+    updates = [
+        Update(k, 1, loss, dict.fromkeys(names, torch.tensor(w)), {})
+        for k, (loss, w) in enumerate([(2, 0.0), (1, 17.0), (3, 0.0)])
+    ]
+    server = Server({}, round=round)
+    prescribed("sfat", profile)[0].aggregate(updates, server)
+    actual = [server.weights[name].item() for name in names]
+    assert actual == pytest.approx([convolution, batch_norm, batch_norm, convolution])
+
+
+def test_the_paper_profile_takes_sfats_averaging_and_taets_optimiser():
+    assert prescribed("sfat", "paper")[1].averaging == "uniform"
+    for method in ("fedtaet", "taet-fedcart"):
+        settings = prescribed(method, "paper")[1]
+        assert (settings.lr, settings.momentum, settings.weight_decay) == (0.1, 0.9, 5e-4)
+
+
+def inputs_seen(defence, batch, model, eps):
+    seen = []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
+    torch.manual_seed(0)
+    defence.loss(model, batch, Client(0, None, torch.ones(3), 9, Threat("linf", eps), SETTINGS))
+    return seen
+
+
+@pytest.mark.parametrize("method", ["fedmart", "mart-fedcart", "fedtaet", "taet-fedcart", "at-bsl"])
+@pytest.mark.parametrize(("profile", "spread"), [("paper", 0.001), ("small", 0.1 / math.sqrt(3))])
+def test_the_attack_starts_beside_the_input_at_paper_and_anywhere_in_the_ball_at_small(
+    method, profile, spread
+):
+    defence = prescribed(method, profile)[0]
+    defence.strong_augmentation = False
+    batch = Batch(torch.zeros(1000, 3), torch.zeros(1000, dtype=torch.long))
+    start = inputs_seen(defence, batch, Logits(), eps=0.1)[0]
+    assert start.std().item() == pytest.approx(spread, rel=0.05)
+
+
+@pytest.mark.parametrize(("profile", "fewest", "most"), [("paper", 12, 16), ("small", 1, 2)])
+def test_at_bsl_at_paper_draws_an_augmentation_for_each_image(profile, fewest, most):
+    torch.manual_seed(0)
+    copies = Batch(torch.rand(1, 3, 16, 16).repeat(16, 1, 1, 1), torch.zeros(16, dtype=torch.long))
+    defence = prescribed("at-bsl", profile)[0]
+    augmented = inputs_seen(defence, copies, mlp((3, 16, 16), 3), eps=0)[0]
+    assert fewest <= len(augmented.unique(dim=0)) <= most
+
+
+@pytest.mark.parametrize("profile", ["paper", "small"])
+def test_freelb_divides_each_gradient_by_its_largest_entry(profile, monkeypatch):
+    monkeypatch.setattr(Threat, "random_point", lambda self, x, mask: x.clone())
+    defence = prescribed("freelb", profile, "agnews")[0]
+    batch = Batch(torch.tensor(P).log(), torch.tensor(Y))
+    first, second, _ = inputs_seen(defence, batch, Logits(), eps=0.1)
+    # The gradients are p − onehot(y): (−0.5, 0.3, 0.2) and (0.1, −0.3, 0.2). A step is ε / 2.
+    torch.testing.assert_close(second - first, 0.05 * torch.tensor([[-1, 0.6, 0.4], [1 / 3, -1, 2 / 3]]))
+
+
+def test_marts_loss_is_exact_for_a_confident_mistake_in_mixed_precision():
+    batch = Batch(torch.tensor([[0.0, 8.0, 0.0]]), torch.tensor([0]))
+    client = Client(0, None, torch.ones(3), 0, Threat("linf", 0), SETTINGS)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = Registry().defence("fedmart", {}).loss(Logits(), batch, client)
+    total = math.exp(8) + 2
+    assert loss.item() == pytest.approx(LN(total) - LN(1.0001 - math.exp(8) / total), rel=1e-4)
 
 
 def refinement(labels, features, **fields):

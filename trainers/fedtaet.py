@@ -6,12 +6,18 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
-from bench import Batch, Classifier, Client, Defence, Share
+from bench import Batch, Classifier, Client, Share
+
+from .start import ChosenStart
 
 
 @dataclass
-class FedTAET(Defence):
-    """Clean training first, then a loss that evens out the classes' adversarial losses."""
+class FedTAET(ChosenStart):
+    """Clean training first, then a loss that evens out the classes' adversarial losses.
+
+    Its weights of 0.1 go with the authors' learning rate of 0.1: at 0.01, the second stage is ten times slower
+    than plain adversarial training.
+    """
 
     name = "fedtaet"
     clean_share: Share = 0.4
@@ -22,7 +28,8 @@ class FedTAET(Defence):
     def loss(self, model: Classifier, batch: Batch, client: Client) -> Tensor:
         if client.progress < self.clean_share:
             return cross_entropy(model(batch.x, batch.mask), batch.y)
-        losses = cross_entropy(model(client.attack(model, batch), batch.mask), batch.y, reduction="none")
+        x_adv = self.adversarial_inputs(model, batch, client)
+        losses = cross_entropy(model(x_adv, batch.mask), batch.y, reduction="none")
         members = one_hot(batch.y, len(client.counts))
         by_class = (losses[:, None] * members).sum(0) / members.sum(0).clamp_min(1)
         mean = by_class.mean()
