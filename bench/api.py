@@ -143,6 +143,28 @@ def run(
     return outcome.records
 
 
+def add_attacks(
+    entry: str | Path,
+    attacks: "Sequence[str | type[AnyAttack]]" = (),
+    *,
+    plugins: Sequence[str | Path] = (),
+    checkpoint: str | Path | None = None,
+    verbose: bool = True,
+) -> "Record":
+    """Attacks an entry from its weights as `bench attack` does, saves it, and returns its new record.
+
+    `attacks` takes names or classes, and defaults to those of the suite that the entry lacks. `checkpoint`
+    says where the weights are, if they are neither beside the entry nor at its URL. A call that was stopped
+    goes on from its last shard.
+    """
+    from bench.progress import Progress
+    from bench.runs import add_attacks as adding
+
+    names, classes = _names_and_classes(attacks)
+    weights = None if checkpoint is None else Path(checkpoint)
+    return adding.add_attacks(Path(entry), names, [*_paths(plugins), *classes], weights, Progress(verbose))
+
+
 def results(records: "str | Path | Sequence[Record]" = "runs") -> list[dict[str, Any]]:
     """The rows of `bench report --format json`, for a folder of runs or for what `run` returned."""
     import json

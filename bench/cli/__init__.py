@@ -9,7 +9,7 @@ from bench.cli.evaluate import evaluate
 from bench.cli.listing import list_names
 from bench.cli.report import report
 from bench.cli.run import run
-from bench.cli.submit import submit, verify
+from bench.cli.submit import attack, submit, verify
 from bench.errors import BenchError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command("eval")(evaluate)
 app.command("list")(list_names)
 app.command("submit")(submit)
 app.command("verify")(verify)
+app.command("attack")(attack)
 
 
 def main() -> None:

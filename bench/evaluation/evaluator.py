@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from bench.attack import AnyAttack, Attack, EditAttack, PairedAttack
@@ -17,6 +18,7 @@ from bench.evaluation.audit import audit_model, audit_verdicts
 from bench.evaluation.judge import Judge, Keeper
 from bench.files import write_atomically
 from bench.hashing import digest
+from bench.losses import margin
 from bench.progress import Progress
 from bench.record import Bits, Evaluation, Labels, Verdicts
 from bench.registry import Registry
@@ -24,6 +26,10 @@ from bench.seeding import seeded
 from bench.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
+
+# How far rounding moves a margin between machines, as a share of the largest logit. A GPU may convolve in TF32.
+_ROUNDING = {"fp32": 1e-3, "tf32": 1e-2, "bf16": 5e-2}
+_RANDOM_DISAGREEMENT = 0.15
 
 
 class _Clean(BaseModel):
@@ -43,6 +49,8 @@ class Evaluator:
     """Where shards are saved. It must be particular to these weights, examples and settings."""
     keep: Keeper | None = None
     progress: Progress = field(default_factory=Progress)
+    known_from_gpu: bool = False
+    """Whether earlier verdicts on these weights were given on a GPU."""
     _clean: dict[int, _Clean] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -63,13 +71,14 @@ class Evaluator:
         known: Evaluation | None = None,
     ) -> Evaluation:
         """Runs `attacks` and the audit. `known` holds earlier results for the same weights, which are kept."""
-        clean = [self._clean_shard(index) for index in self.shards]
-        right = np.concatenate([shard.right for shard in clean])
-        if known and not np.array_equal(known.clean, right):
+        contradicted = self.adopt_clean(known.clean) if known else 0
+        if contradicted:
             self.progress.warn(
                 "The model's clean verdicts are no longer those on record, so its attacks are dropped."
             )
             known = None
+        clean = [self._clean_shard(index) for index in self.shards]
+        right = np.concatenate([shard.right for shard in clean])
         evaluation = Evaluation(
             class_names=self.class_names,
             train_counts=train_counts,
@@ -95,6 +104,22 @@ class Evaluator:
                 self._add(evaluation, name, Registry().attack(name))
         evaluation.flags = audit_verdicts(evaluation, predictions, symptoms, random=self.judge.random)
         return evaluation
+
+    def adopt_clean(self, recorded: NDArray[np.bool_]) -> int:
+        """Makes recorded clean verdicts its own, unless the model contradicts some. It returns how many.
+
+        Machines round differently, so a verdict may differ where the two best logits are nearly equal.
+        """
+        if len(recorded) != len(self.examples):
+            return len(recorded)
+        contradicted = sum(self._contradictions(index, recorded) for index in self.shards)
+        tolerated = _RANDOM_DISAGREEMENT * len(recorded) if self.judge.random else 0
+        if contradicted > tolerated:
+            return contradicted
+        for index in self.shards:
+            rows, _ = self._rows(index)
+            self._clean[index] = _Clean(right=recorded[rows], predictions=self._clean[index].predictions)
+        return 0
 
     def shard(self, name: str, attack: Attack | EditAttack, index: int) -> Verdicts:
         """One attack on one shard. The result does not depend on what else has run, or where."""
@@ -154,6 +179,24 @@ class Evaluator:
         if index not in self._clean:
             self._clean[index] = self._saved(f"clean-{index}", _Clean, compute)
         return self._clean[index]
+
+    def _contradictions(self, index: int, recorded: NDArray[np.bool_]) -> int:
+        rows, _ = self._rows(index)
+        differs = self._clean_shard(index).right != recorded[rows]
+        if not differs.any():
+            return 0
+        batch = self.judge.model.batch(self.examples[rows])
+        with seeded(self.seed, "clean", index):
+            logits = self.judge.logits(batch).float()
+        is_clear = margin(logits, batch.y).abs() > self._rounding() * logits.abs().amax(1)
+        return int((differs & is_clear.cpu().numpy()).sum())
+
+    def _rounding(self) -> float:
+        if self.settings.modality == "text":
+            return _ROUNDING[self.settings.precision]
+        # An image model is evaluated in float32, however it was trained.
+        uses_gpu = self.known_from_gpu or self.judge.model.device.type != "cpu"
+        return _ROUNDING["tf32" if uses_gpu else "fp32"]
 
     def _rows(self, index: int) -> tuple[slice, torch.Tensor]:
         start = index * self.settings.shard_size
