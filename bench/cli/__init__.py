@@ -1,5 +1,6 @@
 """The `bench` command. Each subcommand imports its heavy libraries only when it runs."""
 
+import io
 import os
 import sys
 
@@ -32,7 +33,15 @@ def main() -> None:
     # torch's threads spin while they wait, which stalls small models when another program holds a core.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    _write_utf8()
     try:
         app()
     except BenchError as error:
         sys.exit(f"Error: {error}")
+
+
+def _write_utf8() -> None:
+    """A Windows pipe is cp1252, which has no ε or ρ, and a redirected report must keep them."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
