@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -54,27 +55,35 @@ class Client:
         """Adversarial inputs from the suite's training attack, with the model in evaluation mode.
 
         It raises `loss(logits, rows)`, by default the cross-entropy, where `rows` index the batch. Without
-        a `start`, images begin at a random point (Madry et al.) and embeddings at δ = 0 (fedEAT).
+        a `start`, images begin at a random point (Madry et al.) and embeddings at δ = 0 (fedEAT). With both
+        a `loss` and a `start`, the first step is taken in float32 even under mixed precision.
         """
 
         def objective(x: Tensor, rows: Rows) -> Tensor:
             logits = model(x, batch.mask_of(rows))
             return loss(logits, rows) if loss else log_odds(logits, batch.y[rows])
 
-        if start is None and first_gradient is None and self.settings.modality == "image":
-            start = self.threat.random_point(batch.x)
+        steps = self.settings.train_steps
         share = self.settings.train_step_size
+        ascend = partial(
+            self.threat.maximise,
+            objective,
+            batch.x,
+            step_size=self.threat.step_size(steps) if share is None else share * self.threat.eps,
+            mask=batch.mask,
+            slicer=self.slicer,
+        )
+        # A divergence from the clean prediction starts so near 0 that bf16 rounds its gradient away.
+        delicate_start = loss is not None and start is not None and first_gradient is None
+        is_image = self.settings.modality == "image"
+        if start is None and first_gradient is None and is_image:
+            start = self.threat.random_point(batch.x)
         with eval_mode(model), frozen(model):
-            return self.threat.maximise(
-                objective,
-                batch.x,
-                steps=self.settings.train_steps,
-                step_size=None if share is None else share * self.threat.eps,
-                start=start,
-                mask=batch.mask,
-                first_gradient=first_gradient,
-                slicer=self.slicer,
-            )
+            if delicate_start and is_image and self.settings.precision == "bf16":
+                with torch.autocast(batch.x.device.type, enabled=False):
+                    start = ascend(steps=1, start=start)
+                steps -= 1
+            return ascend(steps=steps, start=start, first_gradient=first_gradient)
 
 
 @dataclass(frozen=True)

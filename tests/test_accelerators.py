@@ -7,8 +7,8 @@ import torch
 from test_federation import federation
 from torch import nn
 
-from bench import Batch, Target, margin, threat
-from bench.models.images import mlp
+from bench import Batch, Client, Settings, Target, margin, threat
+from bench.models.images import ImageClassifier, mlp
 from bench.registry import Registry
 from bench.threat import Threat
 
@@ -59,9 +59,43 @@ def weights_after_a_round(name, **settings):
 
 
 @pytest.mark.parametrize("name", DEFENCES)
-def test_mixed_precision_takes_nearly_the_same_step(name):
-    exact, mixed = (weights_after_a_round(name, precision=each).flatten() for each in ("fp32", "bf16"))
-    assert not torch.equal(exact, mixed) and torch.cosine_similarity(exact, mixed, 0) > 0.9
+def test_mixed_precision_takes_nearly_the_same_step_on_the_same_adversarial_inputs(name, monkeypatch):
+    """Rounding may send an attack to another corner that is as good, so both rounds get float32's."""
+    attack, found = Client.attack, []
+
+    def remembered(*arguments, **options):
+        found.append(attack(*arguments, **options))
+        return found[-1]
+
+    def replayed(*arguments, **options):
+        attack(*arguments, **options)  # It draws the same random numbers, and casts the frozen weights.
+        return found.pop(0)
+
+    monkeypatch.setattr(Client, "attack", remembered)
+    exact = weights_after_a_round(name, precision="fp32").flatten()
+    monkeypatch.setattr(Client, "attack", replayed)
+    mixed = weights_after_a_round(name, precision="bf16").flatten()
+    assert not torch.equal(exact, mixed)
+    assert torch.cosine_similarity(exact, mixed, 0) > 0.98
+
+
+@pytest.mark.parametrize("method", ["fedtrades", "calfat"])
+def test_the_kl_attack_reaches_a_corner_of_the_ball_in_mixed_precision(method):
+    """With two classes and a linear model, the KL is greatest at x ± ε · sign(w₁ − w₀)."""
+    torch.manual_seed(0)
+    model = ImageClassifier(nn.Flatten(), (1, 4, 4), 2)
+    signs = torch.randn(16).sign()
+    # Logits near 4 are rounded to 1/32 or 1/64, and the start's noise moves them by about 0.001.
+    model.head.load_state_dict({"weight": torch.stack([-signs, signs]) / 4, "bias": torch.full((2,), 4.0)})
+    batch = Batch(0.25 + torch.rand(64, 1, 4, 4) / 2, torch.arange(64) % 2)
+    settings = Settings(data="test", model="test", eps=0.1, precision="bf16")
+    client = Client(0, None, torch.ones(2), 0, Threat("linf", 0.1, (0, 1)), settings)
+    seen = []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with torch.autocast("cpu", torch.bfloat16):
+        defence(method).loss(model, batch, client)
+    reached = ((seen[-1] - batch.x).flatten(1) @ signs).abs() / 16
+    torch.testing.assert_close(reached, torch.full((64,), 0.1))
 
 
 def test_compiled_training_takes_the_same_step(monkeypatch):
