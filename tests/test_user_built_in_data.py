@@ -1,7 +1,10 @@
 """Built-in image data: where it is found, its cache, and the files that torchvision keeps."""
 
 import gzip
+import json
 import pickle
+import shutil
+import socket
 import struct
 
 import numpy as np
@@ -186,7 +189,9 @@ def test_parquet_is_decoded_once_and_gives_the_same_data_as_the_batches(root, mo
     assert load_image_set("cifar10").hash == first.hash
 
 
-def test_missing_data_names_both_ways_after_one_short_question(root, cli, monkeypatch):
+@pytest.fixture
+def unreachable_hub(tmp_path, monkeypatch):
+    """Returns the time-outs of the questions put to the Hub. Any other use of the network fails the test."""
     import datasets
     from huggingface_hub import HfApi
 
@@ -197,10 +202,17 @@ def test_missing_data_names_both_ways_after_one_short_question(root, cli, monkey
         raise ConnectionError("no route to host")
 
     monkeypatch.setattr(HfApi, "dataset_info", unreachable)
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_: asked.append("retries for minutes"))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"{host} was looked up"))
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    return asked
+
+
+def test_missing_data_names_both_ways_after_one_short_question(root, cli, monkeypatch, unreachable_hub):
     done = cli("run", "--suite", "cifar10-lt", "--profile", "smoke")
-    assert done.returncode == 1 and asked == [5]
-    assert all(words in done.stderr for words in ("BENCH_DATA", "'cifar10' subfolder", "uoft-cs/cifar10"))
+    assert done.returncode == 1 and unreachable_hub == [5]
+    for words in ("BENCH_DATA", "'cifar10' subfolder", "uoft-cs/cifar10", "no route to host"):
+        assert words in done.stderr
 
     monkeypatch.setenv("BENCH_DATA", str(root / "typo"))
     with pytest.raises(BenchError, match="not a folder"):
@@ -218,3 +230,48 @@ def test_a_hub_id_is_passed_to_datasets_with_its_configuration(root, monkeypatch
     monkeypatch.setattr(HfApi, "dataset_info", lambda *_, **__: None)
     monkeypatch.setattr(datasets, "load_dataset", lambda *key: hub[key])
     check(images("lab/scans:small"))
+
+
+def write_repository(folder, config, image_column):
+    """The Hub's layout: a card that lists each split's Parquet files."""
+    import datasets
+
+    (folder / config).mkdir(parents=True)
+    features = datasets.Features({image_column: datasets.Image(), "label": datasets.ClassLabel(names=NAMES)})
+    for split, rows in (("train", slice(10)), ("test", slice(10, None))):
+        columns = {image_column: [Image.fromarray(x.transpose(1, 2, 0)) for x in X[rows]], "label": Y[rows]}
+        datasets.Dataset.from_dict(columns, features).to_parquet(folder / config / f"{split}-0.parquet")
+
+    def write_card(*splits):
+        files = [{"split": split, "path": f"{config}/{split}-*"} for split in splits]
+        card = f"---\nconfigs:\n- config_name: {config}\n  data_files: {json.dumps(files)}\n---\n"
+        (folder / "README.md").write_text(card)
+
+    write_card("train", "test")
+    return write_card
+
+
+@pytest.mark.parametrize("offline", [True, False], ids=["HF_HUB_OFFLINE", "no network"])
+def test_what_datasets_has_cached_needs_no_hub(root, tmp_path, monkeypatch, unreachable_hub, offline):
+    import datasets
+
+    write_repository(tmp_path / "cifar10", "plain_text", "img")
+    datasets.load_dataset(str(tmp_path / "cifar10"))
+    # Where a download of uoft-cs/cifar10 by any other program would lie.
+    (tmp_path / "datasets/cifar10").rename(tmp_path / "datasets/uoft-cs___cifar10")
+    shutil.rmtree(tmp_path / "cifar10")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", offline)
+    check(load_image_set("cifar10"))
+    assert unreachable_hub == ([] if offline else [5])
+    assert offline == datasets.config.HF_HUB_OFFLINE
+    with pytest.raises(BenchError, match="HF_HUB_OFFLINE" if offline else "no route to host"):
+        load_image_set("cifar100")
+
+
+def test_svhns_extra_split_is_never_opened(root):
+    write_card = write_repository(root / "svhn", "cropped_digits", "image")
+    write_card("train", "test", "extra")
+    (root / "svhn/cropped_digits/extra-0.parquet").write_bytes(b"Reading this fails.")
+    source = load_image_set("svhn")
+    check(source)
+    assert source.class_names == NAMES

@@ -1,12 +1,12 @@
-"""Finding a data set: in the `BENCH_DATA` folder first, then on the Hugging Face Hub."""
+"""Finding a data set: in the `BENCH_DATA` folder, on the Hugging Face Hub, or in the cache of `datasets`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from bench.errors import BenchError
-from bench.files import cache_folder
 
 _PROBE_SECONDS = 5
 
@@ -30,27 +30,47 @@ def load_splits(
     wanted: Sequence[str] | None = None,
     folder: Path | None = None,
 ) -> dict[str, Any]:
-    """A data set's splits, as `datasets.Dataset`s."""
+    """A data set's splits, as `datasets.Dataset`s. With `wanted`, no other split is downloaded or read.
+
+    `datasets` cannot find such a part of a data set in its cache while offline, so keep a copy of your own.
+    """
     folder = folder or local_folder(name)
-    if folder is None:
-        _require_hub(name, hub_id)
+    if folder:
+        try:
+            return _load(str(folder.resolve()), config if _has_configs(folder) else None, wanted)
+        except Exception as error:  # datasets raises many unrelated types for one cause.
+            raise BenchError(f"Cannot read {folder}: {_first_line(error.__cause__ or error)}") from error
+    obstacle = _obstacle_to_hub(hub_id)
+    try:
+        with _offline() if obstacle else nullcontext():
+            return _load(hub_id, config, wanted)
+    except Exception as error:
+        cause = _first_line(error.__cause__ or error)
+        # A ConnectionError means that the cache has nothing. Any other says what is wrong with its copy.
+        if obstacle:
+            cause = obstacle if isinstance(error, ConnectionError) else f"{obstacle}. In the cache: {cause}"
+        raise _missing(name, hub_id, cause) from error
+
+
+def _load(path: str, config: str | None, wanted: Sequence[str] | None) -> dict[str, Any]:
     import datasets
 
-    try:
-        splits = (
-            datasets.load_dataset(str(folder.resolve()), config if _has_configs(folder) else None)
-            if folder
-            else datasets.load_dataset(hub_id, config)
-        )
-    except Exception as error:  # datasets raises many unrelated types for one cause.
-        cause = str(error.__cause__ or error).strip().split("\n")[0]
-        raise (
-            BenchError(f"Cannot read {folder}: {cause}") if folder else _missing(name, hub_id, cause)
-        ) from error
-    if folder is None:
-        _marker(hub_id).parent.mkdir(parents=True, exist_ok=True)
-        _marker(hub_id).touch()
-    return {split: table for split, table in splits.items() if wanted is None or split in wanted}
+    if wanted is None:
+        return dict(datasets.load_dataset(path, config))
+    # Even when asked for one split, datasets fetches them all, such as SVHN's 531,131 extra images.
+    builder = datasets.load_dataset_builder(path, config)
+    files = builder.config.data_files or {}
+    wanted_files = {str(split): list(files[split]) for split in files if split in wanted}
+    options = {}
+    if 0 < len(wanted_files) < len(files):
+        # The check that is turned off expects every split that the data set's card lists.
+        options = {
+            "data_files": wanted_files,
+            "features": builder.info.features,
+            "verification_mode": "no_checks",
+        }
+    splits = datasets.load_dataset(path, config, **options)
+    return {split: table for split, table in splits.items() if split in wanted}
 
 
 def _has_configs(folder: Path) -> bool:
@@ -59,20 +79,35 @@ def _has_configs(folder: Path) -> bool:
     return card.is_file() and b"config_name:" in card.read_bytes()
 
 
-def _marker(hub_id: str) -> Path:
-    return cache_folder() / "downloaded" / hub_id.replace("/", "--")
-
-
-def _require_hub(name: str, hub_id: str) -> None:
+def _obstacle_to_hub(hub_id: str) -> str | None:
     """Asks once, because `datasets` retries an unreachable Hub for minutes."""
-    if _marker(hub_id).exists():
-        return
+    import datasets
     from huggingface_hub import HfApi
 
+    if datasets.config.HF_HUB_OFFLINE:
+        return "offline mode is on (HF_HUB_OFFLINE or HF_DATASETS_OFFLINE)"
     try:
         HfApi().dataset_info(hub_id, timeout=_PROBE_SECONDS)
     except Exception as error:  # The HTTP client, and so the types, differ between versions.
-        raise _missing(name, hub_id, str(error).strip().split("\n")[0]) from error
+        return _first_line(error)
+    return None
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Makes `datasets` look in its cache at once."""
+    import datasets
+
+    before = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        datasets.config.HF_HUB_OFFLINE = before
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _missing(name: str, hub_id: str, cause: str) -> BenchError:

@@ -60,7 +60,9 @@ def load_text_set(name: str) -> Source:
     spec = TEXT_SETS[name]
     # GLUE's test labels are all −1.
     wanted = ("train", *_VALIDATION, *(["test"] if spec.pooled else []))
-    splits = load_splits(name, spec.hub_id, spec.hub_config, wanted)
+    # The other splits are small, and only a whole data set is found in the cache while offline.
+    whole = load_splits(name, spec.hub_id, spec.hub_config)
+    splits = {split: table for split, table in whole.items() if split in wanted}
     held = [] if spec.pooled else [splits.pop(split) for split in _VALIDATION if split in splits]
     if not splits or not (spec.pooled or held):
         needed = "'train' split" if spec.pooled else "'train' and a 'validation' split"
