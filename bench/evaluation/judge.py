@@ -17,6 +17,7 @@ from bench.errors import BenchError
 from bench.evaluation.rewrite import rewritten
 from bench.models.agreement import compiled
 from bench.models.classifier import Classifier, frozen
+from bench.models.float32 import may_round_float32, true_float32
 from bench.record import Paired, Verdicts
 from bench.seeding import seeded
 from bench.slicing import slicer_for
@@ -71,7 +72,7 @@ class _Metered(nn.Module):
 
 
 def _coarseness(model: Classifier) -> float:
-    """A few rounding errors of the model's arithmetic, as a share of its logits. CUDA convolves in TF32."""
+    """A few rounding errors of an attack's search, as a share of the logits. On CUDA it may use TF32."""
     if any(each.dtype in (torch.bfloat16, torch.float16) for each in model.parameters()):
         return 5e-2
     return 0.0 if model.device.type == "cpu" else 2e-3
@@ -92,7 +93,8 @@ class Judge:
         self.random = any(bool((first - other).abs().max() > 1e-5 * first.abs().max()) for other in others)
 
     def logits(self, batch: Batch) -> Tensor:
-        with torch.no_grad():
+        """What every verdict rests on, so TF32 is off."""
+        with torch.no_grad(), true_float32():
             logits = Target(self.model, self.threat, 0, self.slicer).logits(batch.x, batch.mask)
         if not logits.isfinite().all():
             raise BenchError("The model's logits are not finite (NaN or infinity), so it cannot be scored.")
@@ -139,11 +141,13 @@ class Judge:
                 right[rows] = self.right(replace(batch, x=x)[rows], positions[rows])
 
         run(clean.nonzero()[:, 0], self._fast, stop_early=True)
-        if self._fast is not self.model and (survivors := right.nonzero()[:, 0]).numel():
+        if self._search_is_inexact() and (survivors := right.nonzero()[:, 0]).numel():
+            search = Target(self._fast, self.threat, 0, self.slicer)
             with torch.no_grad():
-                believed = Target(self._fast, self.threat, 0, self.slicer).logits(x[survivors]).argmax(1)
-            # The copy's rounding must not cost an attack its success: try those again on the model itself.
-            run(survivors[(believed != batch.y[survivors]).cpu()], self.model, stop_early=True)
+                believed = search.logits(x[survivors], batch.mask_of(survivors)).argmax(1)
+            # The search's rounding must not cost an attack its success: try those again as they are judged.
+            with true_float32():
+                run(survivors[(believed != batch.y[survivors]).cpu()], self.model, stop_early=True)
         if misclassified:
             run((~clean).nonzero()[:, 0], self._fast, stop_early=False)
         verdicts = Verdicts(
@@ -209,6 +213,12 @@ class Judge:
             faster = rewritten(self.model, self._probe)
             faster = self.model if faster is None else faster
             return compiled(faster, self._probe) if self._compile else faster
+
+    def _search_is_inexact(self) -> bool:
+        """Whether the search may stop on an input that the verdict does not find wrong."""
+        if self.random:  # The search never stops early.
+            return False
+        return self._fast is not self.model or may_round_float32(self.model.device)
 
     def _embed(self, texts: Sequence[Text], labels: Sequence[int]) -> Batch:
         return self.model.batch(self.model.encode(Examples.from_texts(texts, labels)))
