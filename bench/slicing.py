@@ -15,6 +15,16 @@ T = TypeVar("T")
 _CPU_BYTES = 16 << 20
 _ACCELERATOR_BYTES = 4 << 30
 _SIZES = (8, 1024)
+# Only torch's own GPU allocator raises an error with a class of its own.
+_OUT_OF_MEMORY = (
+    "out of memory",  # The CUDA runtime, ROCm and Apple's MPS.
+    "_ALLOC_FAILED",  # cuBLAS, cuFFT, cuSOLVER and cuDNN 8.
+    "_ALLOCATION_FAILED",  # cuDNN 9.
+    "can't allocate memory",  # The CPU.
+    "not enough memory",  # The CPU, on Windows.
+    "bad_alloc",  # C++.
+    "bad allocation",  # C++, on Windows.
+)
 
 
 @dataclass
@@ -31,7 +41,7 @@ class Slicer:
             try:
                 results.append(work(slice(start, stop)))
                 start = stop
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if stop - start == 1:
@@ -43,7 +53,9 @@ class Slicer:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def _keep_freed_memory() -> None:

@@ -119,8 +119,9 @@ class Processes:
             process.kill()
         assert not [each.output for each in self._started if "Left loopback" in each.output]
 
-    def bench(self, *arguments, file_limit=None):
-        return self._start(_bench, [str(each) for each in arguments], file_limit)
+    def bench(self, *arguments, file_limit=None, cores=None):
+        """With `cores`, the command sees so many, and takes every run to be long enough for workers."""
+        return self._start(_bench, [str(each) for each in arguments], file_limit, cores)
 
     def scheduler(self):
         """The process and its address."""
@@ -156,9 +157,17 @@ def _main(folder, log, target, arguments):
     target(*arguments)
 
 
-def _bench(arguments, file_limit):
-    from bench.cli import main
+def _bench(arguments, file_limit, cores):
+    import torch
 
+    from bench.cli import main
+    from bench.runs import cores as choosing
+
+    if cores:
+        os.environ["OMP_NUM_THREADS"] = str(cores)
+        torch.get_num_threads = choosing._allowed_cores = lambda: cores
+        choosing._memory = lambda: (64 << 30, 64 << 30)
+        choosing._SECONDS_WORTH_WORKERS = 1e-9
     if file_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
     sys.argv = ["bench", *arguments]

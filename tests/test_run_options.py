@@ -1,15 +1,16 @@
 """What `bench run` refuses, how a run fails, and how workers get their GPUs."""
 
+import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import dask
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import numbers
+from processes import GUARD, numbers
 from short_runs import COMMAND, OPTIONS, only, write
 
 from bench import BenchError, Defence
@@ -83,17 +84,7 @@ def test_a_plain_address_is_refused_at_once_where_encryption_is_required(cli):
         assert "with tls://" in cli(*COMMAND, "--cluster", "tcp://127.0.0.1:1").stderr
 
 
-def test_only_the_cluster_options_need_dask(cli, monkeypatch):
-    monkeypatch.setattr(launching, "find_spec", lambda name: None)
-    for options in (["--workers", "2"], ["--cluster", "tcp://127.0.0.1:1"]):
-        assert "pip install '.[cluster]'" in cli(*COMMAND, *options).stderr
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    result = cli(*COMMAND)
-    assert result.returncode == 0
-    assert "One GPU will be used. Using all 4 needs the [cluster] extra." in result.stderr
-
-
-def test_a_single_process_imports_no_extra():
+def test_a_single_process_does_not_pay_for_importing_dask():
     check = (
         "import sys, bench.runs.launch; assert not {'dask', 'distributed', 'tensorboard'} & set(sys.modules)"
     )
@@ -102,8 +93,38 @@ def test_a_single_process_imports_no_extra():
 
 def test_several_gpus_get_a_worker_each(cli, monkeypatch):
     cli(*COMMAND)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(launching, "usable_gpus", lambda: 4)
     assert "on 4 workers" in cli(*COMMAND).stderr
+
+
+SCRIPT = """
+    import os
+
+    # What a top-level torch.cuda.is_available() would fix for the life of the process.
+    SEEN_ON_IMPORT = os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def note():
+        with open(f"worker-{os.getpid()}", "w") as file:
+            file.write(SEEN_ON_IMPORT)
+
+    if __name__ != "__main__":
+        note()
+    else:
+        from bench.runs import cluster
+
+        cluster.usable_gpus = lambda: 2
+        before = dict(os.environ)
+        with cluster.LocalWorkers(2).connect() as client:
+            client.restart()
+        assert dict(os.environ) == before
+"""
+
+
+def test_a_worker_has_its_own_gpu_before_it_imports_the_users_script():
+    variables = {"CUDA_VISIBLE_DEVICES": "5,7", "PYTHONPATH": str(GUARD)}
+    subprocess.run([sys.executable, write("script.py", SCRIPT)], env=os.environ | variables, check=True)
+    seen = sorted(path.read_text() for path in Path().glob("worker-*"))
+    assert seen == ["5", "5", "7", "7"], "each worker, and again after its restart"
 
 
 def test_workers_keep_to_the_visible_gpus(monkeypatch):

@@ -28,7 +28,11 @@ def run(
     plugin: Annotated[list[Path] | None, typer.Option(help="A Python file with defences or attacks.")] = None,
     runs: Annotated[Path, typer.Option(help="Where checkpoints and records are kept.")] = Path("runs"),
     workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Processes on this machine. Default: one per GPU.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Processes on this machine. Default: one per GPU or, for long image runs, per core.",
+        ),
     ] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A running Dask scheduler: tcp://HOST:8786.")

@@ -4,12 +4,16 @@ import torch
 
 from bench.data.split import Split
 from bench.models.classifier import Classifier
+from bench.models.gpus import require_kernels
 from bench.models.images import IMAGE_MODELS
 from bench.settings import Settings
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    require_kernels(0)
+    return torch.device("cuda")
 
 
 def check_model(settings: Settings) -> str:

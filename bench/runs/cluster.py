@@ -1,5 +1,6 @@
 """Reaching Dask workers: those of a running scheduler, or new ones on this machine."""
 
+import asyncio
 import logging
 import os
 import re
@@ -13,8 +14,10 @@ from typing import Any
 import dask.config
 import torch
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed.core import Status
 
 from bench.errors import BenchError
+from bench.models.gpus import usable_gpus, why_no_gpu
 from bench.progress import Progress
 from bench.runs.environment import device_name
 from bench.runs.plan import default_profile
@@ -31,11 +34,17 @@ _LOCAL_CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.scheduler.work-stealing-interval": "100ms",
     "distributed.deploy.lost-worker-timeout": "10 minutes",
+    # A suspended command or a sleeping laptop has not lost its workers.
+    "distributed.scheduler.worker-ttl": None,
     "distributed.worker.daemon": False,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "10s",
 }
+
+
+class CannotStartError(BenchError):
+    """No worker has been given any work."""
 
 
 @dataclass
@@ -61,6 +70,9 @@ class RemoteCluster:
                 self.progress.say("Waiting for a worker, whose hardware decides the default profile.")
             while not (profiles := set(client.run(default_profile).values())):
                 client.wait_for_workers(1)
+            if profiles == {"small"}:
+                for reason in sorted(set(client.run(why_no_gpu).values())):
+                    self.progress.say(f"On the workers: {reason}")
         if len(profiles) > 1:
             raise BenchError("Only some of the cluster's workers have a GPU. Give --profile.")
         return str(profiles.pop())
@@ -78,6 +90,8 @@ class RemoteCluster:
 @dataclass
 class LocalWorkers:
     count: int
+    threads: int | None = None
+    """Of each worker. By default OMP_NUM_THREADS, or else an equal share of the cores."""
 
     @property
     def where(self) -> str:
@@ -99,14 +113,14 @@ class LocalWorkers:
             "dashboard_address": f"{_LOOPBACK}:0",  # Dask opens an HTTP port even with nothing to serve.
         }
         worker = {**server, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+        spawning = asyncio.Lock()
         workers = {
-            index: {"cls": Nanny, "options": {**worker, "env": variables}}
-            for index, variables in enumerate(gpu_variables(self.count, torch.cuda.device_count()))
+            index: {"cls": _Nanny, "options": {**worker, "env": variables, "spawning": spawning}}
+            for index, variables in enumerate(gpu_variables(self.count, usable_gpus()))
         }
         with ExitStack() as stack:
-            stack.enter_context(_environment_kept())
             stack.enter_context(dask.config.set({**_LOCAL_CONFIG, **self._thread_config()}))
-            with _interrupts_blocked():
+            with _interrupts_blocked(), _failure_to_start_named():
                 cluster = SpecCluster(
                     workers,
                     {"cls": Scheduler, "options": server},
@@ -118,12 +132,31 @@ class LocalWorkers:
             yield client
 
     def _thread_config(self) -> dict[str, Any]:
-        """Workers share the cores, unless OMP_NUM_THREADS says how many each one has.
-
-        This replaces Dask's variables, among them a malloc setting that slows torch down.
-        """
-        threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // self.count)
+        """This replaces Dask's variables, among them a malloc setting that slows torch down."""
+        equal_share = max(1, torch.get_num_threads() // self.count)
+        threads = self.threads or os.environ.get("OMP_NUM_THREADS") or equal_share
         return {"distributed.nanny.pre-spawn-environ": dict.fromkeys(_THREAD_VARIABLES, threads)}
+
+
+class _Nanny(Nanny):
+    """Starts its worker with `env` already set.
+
+    Dask would set it only after the worker has imported the user's script, which may have started CUDA.
+    """
+
+    def __init__(self, *arguments: Any, spawning: asyncio.Lock, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._spawning = spawning
+
+    async def instantiate(self) -> Status:
+        # A new process inherits this one's variables, so only one nanny at a time may set them.
+        async with self._spawning:
+            with _environment_kept():
+                os.environ.update(self.env)
+                starting = asyncio.ensure_future(super().instantiate())
+                while self.pid is None and not starting.done():
+                    await asyncio.sleep(0.01)
+        return await starting
 
 
 def gpu_variables(workers: int, gpus: int) -> list[dict[str, str]]:
@@ -148,14 +181,22 @@ def _client_silenced() -> Iterator[None]:
 
 
 @contextmanager
+def _failure_to_start_named() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise CannotStartError(f"Cannot start workers on this machine: {error}") from error
+
+
+@contextmanager
 def _environment_kept() -> Iterator[None]:
-    """Dask sets its workers' variables in the process that starts them."""
-    before = set(os.environ)
+    before = dict(os.environ)
     try:
         yield
     finally:
-        for name in {*_THREAD_VARIABLES, "PYTHONHASHSEED"} - before:
-            os.environ.pop(name, None)
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager

@@ -41,6 +41,12 @@ def dispatch(
     """As `execute`, on the pool's workers. None is started if every run is finished."""
     shipment = Shipment.of([plugin for job in jobs for plugin in job.plugins])
     tally = Tally(preflight(jobs, Loader(runs, progress), pool.where), progress, redo=tensorboard)
+    return run_on_workers(tally, shipment, runs, pool, tensorboard=tensorboard)
+
+
+def run_on_workers(
+    tally: Tally, shipment: Shipment, runs: Path, pool: LocalWorkers | RemoteCluster, *, tensorboard: bool
+) -> Outcome:
     if tally.open:
         name = f"bench-{uuid.uuid4().hex}"
         command = Command(name, runs.absolute(), Path.cwd(), os.environ.get("BENCH_DATA"), shipment)
@@ -134,7 +140,8 @@ class _Dispatcher:
                 self._submit(attempt)
                 return
             message = (
-                "its worker died each time that it was tried. It may need more memory than a worker has."
+                "its worker died each time that it was tried. It may need more memory than a worker has. "
+                "With --workers 1, it runs alone in the command's own process."
             )
             result = replace(Fault.of(error), message=message)
         except (CancelledError, ClosedClientError, OSError):

@@ -15,9 +15,13 @@ from bench.runs.preflight import Loader, preflight
 
 
 def execute(jobs: Sequence[Job], runs: Path, progress: Progress, *, tensorboard: bool = False) -> Outcome:
-    """A failing job does not stop the others. One that another command holds is put off, then waited for."""
     loader = Loader(runs, progress)
     tally = Tally(preflight(jobs, loader, device_name()), progress, redo=tensorboard)
+    return run_here(tally, loader, tensorboard=tensorboard)
+
+
+def run_here(tally: Tally, loader: Loader, *, tensorboard: bool) -> Outcome:
+    """A failing job does not stop the others. One that another command holds is put off, then waited for."""
     waiting = deque((index, False) for index in tally.open)
     with tally.shown():
         while waiting:
@@ -26,7 +30,7 @@ def execute(jobs: Sequence[Job], runs: Path, progress: Progress, *, tensorboard:
                 continue
             planned, run, trained = tally.planned[index], None, None
             try:
-                progress.say(planned.job.title)
+                tally.progress.say(planned.job.title)
                 run = loader.run(planned.job, wait=put_off)
                 trained = run.train(Curves(run.store.folder) if tensorboard else None)
                 tally.done(index, run.finish(trained))

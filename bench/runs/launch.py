@@ -1,21 +1,24 @@
 """What `bench run` does with its options, for the command line and for Python alike."""
 
-from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.errors import BenchError, missing_extra
+from bench.errors import BenchError
+from bench.models.gpus import usable_gpus, why_no_gpu
 from bench.progress import Progress
 from bench.registry import Plugin
+from bench.runs.cores import MAX_WORKERS, choose_layout
 from bench.runs.curves import require_tensorboard
-from bench.runs.execute import execute
-from bench.runs.outcome import Outcome
+from bench.runs.environment import device_name
+from bench.runs.execute import execute, run_here
+from bench.runs.outcome import Outcome, Tally
 from bench.runs.plan import Job, default_profile, plan
-
-MAX_WORKERS = 256
+from bench.runs.preflight import Loader, preflight
+from bench.runs.shipping import Shipment
 
 
 def launch(
@@ -34,19 +37,19 @@ def launch(
     tensorboard: bool = False,
     progress: Progress | None = None,
 ) -> Outcome:
-    """Runs a suite or a table. One worker means this process, and None one worker for each GPU."""
+    """Runs a suite or a table. One worker means this process, and None one for each GPU or core."""
     progress = progress or Progress()
     if suite is None and table is None:
         raise BenchError("Give --suite NAME or --table NAME; `bench list` names them.")
     if tensorboard:
         require_tensorboard()
-    workers = _local_workers(workers, cluster, progress)
+    _check_workers(workers, cluster)
+    if cluster is None and profile in (None, "paper") and not torch.cuda.is_available():
+        progress.say(why_no_gpu())
 
     def jobs_for(default: str) -> list[Job]:
         if profile is None and default == "small":
-            progress.say(
-                "No accelerator was found, so the profile is `small`: a lighter model than the paper's."
-            )
+            progress.say("Without a GPU, the profile is `small`: a lighter model than the paper's.")
         options: dict[str, Any] = {
             "methods": methods,
             "seeds": seeds,
@@ -60,33 +63,58 @@ def launch(
 
         return plan_table(table, default, suite=suite, **options)
 
+    if cluster is None and workers is None:
+        workers = usable_gpus()
+        if not workers:
+            return _on_the_cpu(jobs_for(profile or default_profile()), runs, progress, tensorboard)
     if cluster is None and workers == 1:
         return execute(jobs_for(profile or default_profile()), runs, progress, tensorboard=tensorboard)
     from bench.runs.cluster import LocalWorkers, RemoteCluster
     from bench.runs.dispatch import dispatch
 
-    pool = LocalWorkers(workers) if cluster is None else RemoteCluster(cluster, progress)
+    pool = LocalWorkers(workers or 1) if cluster is None else RemoteCluster(cluster, progress)
     return dispatch(
         jobs_for(profile or pool.default_profile()), runs, progress, pool, tensorboard=tensorboard
     )
 
 
-def _local_workers(workers: int | None, cluster: str | None, progress: Progress) -> int:
-    has_dask = bool(find_spec("distributed"))
-    can_start = has_dask and bool(find_spec("cryptography"))
-    if cluster is not None:
-        if workers not in (None, 1):
-            raise BenchError("Give --workers or --cluster, not both.")
-        if not has_dask:
-            raise missing_extra("--cluster", "cluster")
-        return 1
-    if workers is None:
-        workers = max(1, torch.cuda.device_count())
-        if workers > 1 and not can_start:
-            progress.say(str(missing_extra(f"One GPU will be used. Using all {workers}", "cluster")))
-            return 1
-    if not 1 <= workers <= MAX_WORKERS:
+def _check_workers(workers: int | None, cluster: str | None) -> None:
+    if cluster is not None and workers not in (None, 1):
+        raise BenchError("Give --workers or --cluster, not both.")
+    if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise BenchError(f"--workers must be between 1 and {MAX_WORKERS}, but is {workers}.")
-    if workers > 1 and not can_start:
-        raise missing_extra("--workers", "cluster")
-    return workers
+
+
+def _on_the_cpu(jobs: Sequence[Job], runs: Path, progress: Progress, tensorboard: bool) -> Outcome:
+    """On workers if they repay their start, and otherwise in this process."""
+    loader = Loader(runs, progress)
+    tally = Tally(preflight(jobs, loader, device_name()), progress, redo=tensorboard)
+    layout = choose_layout(tally, loader)
+    if layout.workers > 1:
+        from bench.runs.cluster import CannotStartError, LocalWorkers
+        from bench.runs.dispatch import run_on_workers
+
+        progress.say(
+            f"Starting {layout.workers} workers of {layout.threads} thread{'s' * (layout.threads > 1)} each."
+        )
+        shipment = Shipment.of([plugin for job in jobs for plugin in job.plugins])
+        pool = LocalWorkers(layout.workers, layout.threads)
+        try:
+            return run_on_workers(tally, shipment, runs, pool, tensorboard=tensorboard)
+        except CannotStartError as error:
+            progress.warn(f"{error}\nThe runs take turns in this process.")
+    with _threads_set(layout.threads):
+        return run_here(tally, loader, tensorboard=tensorboard)
+
+
+@contextmanager
+def _threads_set(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if threads == before:
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

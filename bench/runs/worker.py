@@ -1,6 +1,7 @@
 """What a Dask worker does. Results go to the shared runs folder, so a task may be repeated at any time."""
 
 import gc
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -175,6 +176,8 @@ def perform(command: Command, task: Task) -> Result:
         raise Reschedule
     try:
         if _session is None or _session.command.name != command.name:
+            # Dask's way of starting processes is inherited, and would keep a plug-in's DataLoader from forking.
+            multiprocessing.set_start_method(None, force=True)
             _session = _Session(command)
         try:
             _session.reporter.send(kind="started")
