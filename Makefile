@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint reports
+.PHONY: install demo test test-lowest lint reports
 
 install: .venv/.installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-lowest: install
+	.ci/lowest
 
 lint: install
 	$(BIN)/ruff check .
