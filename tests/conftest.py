@@ -25,6 +25,19 @@ if os.environ.get("BENCH_DATA"):
     os.environ["BENCH_DATA"] = str(Path(os.environ["BENCH_DATA"]).resolve())
 
 
+def pytest_collection_modifyitems(config, items):
+    needing_a_gpu = [item for item in items if item.get_closest_marker("cuda")]
+    if needing_a_gpu and not torch.cuda.is_available():
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+        config.hook.pytest_deselected(items=needing_a_gpu)
+
+
+def pytest_terminal_summary(terminalreporter):
+    # It gives no count, since under xdist this process collects nothing.
+    if not torch.cuda.is_available():
+        terminalreporter.write_line("No GPU: any tests marked `cuda` were deselected.", yellow=True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
