@@ -11,9 +11,9 @@ import numpy as np
 from bench.errors import BenchError
 from bench.files import slug
 from bench.hashing import digest
-from bench.record import Credit, Record, load_record
+from bench.record import Credit, Record, load_record, protocol_hash
 from bench.scores import headline
-from bench.settings import INCIDENTAL, TUNABLE
+from bench.settings import INCIDENTAL, TUNABLE, Settings
 from bench.suites import load_suite, suite_names
 from bench.weights import (
     MAX_STORED_BYTES,
@@ -72,7 +72,7 @@ def departures(record: Record) -> list[str]:
     prescribed = load_suite(record.suite, record.profile).settings(record.method)
     theirs, problems = record.settings.model_dump(mode="json"), []
     for key, value in prescribed.model_dump(mode="json").items():
-        if theirs[key] == value or key in INCIDENTAL:
+        if theirs[key] == value or _is_incidental(key, record, prescribed):
             continue
         if key not in TUNABLE:
             problems.append(f"{key} is {theirs[key]}, and the suite prescribes {value}")
@@ -81,6 +81,15 @@ def departures(record: Record) -> list[str]:
                 f"{key} is {theirs[key]}, not the suite's {value}, and is not among its overrides"
             )
     return problems
+
+
+def _is_incidental(key: str, record: Record, prescribed: Settings) -> bool:
+    """Whether the record's value leaves it on the suite's board. Tracking does not, if it picks the checkpoint."""
+    if key not in INCIDENTAL:
+        return False
+    changed = prescribed.model_copy(update={key: getattr(record.settings, key)})
+    usual_board = protocol_hash(record.suite, record.profile, prescribed, record.data.hash)
+    return protocol_hash(record.suite, record.profile, changed, record.data.hash) == usual_board
 
 
 def missing_attacks(record: Record) -> list[str]:

@@ -141,6 +141,21 @@ def test_a_run_without_storable_weights_still_enters_with_a_warning(cli, run, re
     assert "--checkpoint" in cli("attack", ENTRY).stderr
 
 
+def test_an_entry_of_the_best_checkpoint_stores_it_and_may_not_change_how_it_is_chosen(cli, monkeypatch):
+    tracking = 'checkpoint = "best"\ntrack_every = 1\ntrack_size = 40\ntrack_attack = "fgsm"\n'
+    Path("quick.toml").write_text(SUITE + tracking)
+    monkeypatch.setattr(suites, "_FOLDER", Path.cwd())
+    (record,) = bench.run("quick", "fat", profile="small", attacks=["fgsm"])
+    (run,) = Path("runs/quick").iterdir()
+    assert cli("submit", run, "--incomplete").returncode == 0
+    assert STORED.read_bytes() == (run / "best/model.safetensors").read_bytes()
+    added = bench.add_attacks(ENTRY)
+    assert added.model_dump()["checkpoints"] == record.model_dump()["checkpoints"] != {}
+
+    bench.run("quick", "fat", profile="small", overrides={"track_size": 400}, runs="more")
+    assert "track_size is 400" in cli("submit", *Path("more/quick").iterdir()).stderr
+
+
 def test_a_url_is_added_without_replace_and_outlives_a_later_submission(cli, run, too_large):
     for options in ([], ["--weights-url", "https://example.org/w"], []):
         assert cli("submit", run, "--incomplete", *options).returncode == 0
@@ -254,7 +269,7 @@ def test_an_interrupted_attack_goes_on_from_its_last_shard(cli, entry, monkeypat
 
 def test_a_near_tie_that_flips_on_this_machine_loses_nothing(entry, monkeypatch):
     before = load_record(entry).evaluation
-    row = int(np.flatnonzero(before.robust("fgsm"))[0])
+    row = int(np.flatnonzero(before.clean & ~before.robust("fgsm"))[0])
     label = int(before.labels[row])
     image = replay.recorded_split(load_record(entry)).test.inputs[row]
     logits = Judge.logits
@@ -272,7 +287,7 @@ def test_a_near_tie_that_flips_on_this_machine_loses_nothing(entry, monkeypatch)
     assert after.attacks["fgsm"].model_dump() == before.attacks["fgsm"].model_dump()
     assert "pgd-10" in after.attacks
     (again,) = bench.run("quick", "fat", profile="small", attacks=["cw"])
-    assert list(again.evaluation.attacks)[:2] == ["fgsm", "cw"]
+    assert list(again.evaluation.attacks) == ["fgsm", "cw"]
 
 
 @pytest.mark.parametrize(

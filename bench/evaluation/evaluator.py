@@ -27,7 +27,8 @@ from bench.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
 
-# How far rounding moves a margin between machines, as a share of the largest logit. A GPU may convolve in TF32.
+# How far rounding moves a margin between machines, as a share of the largest logit.
+# Earlier versions let a GPU give its verdicts in TF32, and their records still open.
 _ROUNDING = {"fp32": 1e-3, "tf32": 1e-2, "bf16": 5e-2}
 _RANDOM_DISAGREEMENT = 0.15
 
