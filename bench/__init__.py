@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bench.api import add_attacks as add_attacks
     from bench.api import evaluate as evaluate
+    from bench.api import export as export
     from bench.api import render as render
     from bench.api import results as results
     from bench.api import run as run
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that reports and help never pay for importing torch.
 _HOMES = {
-    "api": ["add_attacks", "evaluate", "render", "results", "run"],
+    "api": ["add_attacks", "evaluate", "export", "render", "results", "run"],
     "attack": ["Attack", "EditAttack", "PairedAttack", "PairedSet", "Target"],
     "data.examples": ["Batch", "Examples", "Text"],
     "data.text_files": ["data_file"],

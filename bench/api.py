@@ -165,6 +165,28 @@ def add_attacks(
     return adding.add_attacks(Path(entry), names, [*_paths(plugins), *classes], weights, Progress(verbose))
 
 
+def export(
+    suite: str | Path,
+    out: str | Path,
+    *,
+    profile: str = "paper",
+    seeds: Sequence[int] = (),
+    overrides: Mapping[str, Any] | None = None,
+    verbose: bool = True,
+) -> Path | None:
+    """Writes the examples that these runs need to the folder `out`, as `bench export` does.
+
+    With BENCH_DATA set to that folder, they run as on the whole data set. It returns the file that it wrote,
+    or None for data that is installed with the package.
+    """
+    from bench.progress import Progress
+    from bench.runs.export import export_examples
+    from bench.runs.plan import plan
+
+    jobs = plan(str(suite), profile, seeds=_several(seeds), overrides=overrides)
+    return export_examples(jobs, Path(out), Progress(verbose))
+
+
 def results(records: "str | Path | Sequence[Record]" = "runs") -> list[dict[str, Any]]:
     """The rows of `bench report --format json`, for a folder of runs or for what `run` returned."""
     import json

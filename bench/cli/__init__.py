@@ -7,6 +7,7 @@ import sys
 import typer
 
 from bench.cli.evaluate import evaluate
+from bench.cli.export import export
 from bench.cli.listing import list_names
 from bench.cli.report import report
 from bench.cli.run import run
@@ -27,6 +28,7 @@ app.command("list")(list_names)
 app.command("submit")(submit)
 app.command("verify")(verify)
 app.command("attack")(attack)
+app.command("export")(export)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from bench.data.examples import Examples, Source
+from bench.data.export_file import export_path, load_export
 from bench.data.hub import data_root, load_splits, local_folder
 from bench.data.image_cache import Decoded, cached_images, decode_column, fingerprint
 from bench.data.torchvision_layouts import LAYOUTS
@@ -36,6 +37,8 @@ SYSTEM_DATA = Path("/usr/share/datasets")
 def load_image_set(name: str) -> Source:
     if name == "digits":
         return _digits()
+    if export := _export_in_use(name):
+        return load_export(export, name)
     if files := _published_files(name):
         return load_published(name, files)
     folder = local_folder(name)
@@ -47,6 +50,16 @@ def load_published(name: str, files: list[Path]) -> Source:
     return cached_images(
         f"{name}:{[fingerprint(file) for file in files]}", lambda: LAYOUTS[name].decode(files)
     )
+
+
+def _export_in_use(name: str) -> Path | None:
+    """What `bench export` wrote to BENCH_DATA, unless the whole data set is there too."""
+    root = data_root()
+    if root is None or not export_path(root, name).is_file():
+        return None
+    if local_folder(name) or LAYOUTS[name].find(root, named=False):
+        return None
+    return export_path(root, name)
 
 
 def _published_files(name: str) -> list[Path] | None:
