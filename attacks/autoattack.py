@@ -6,6 +6,7 @@ from torch import Tensor
 
 from bench import Attack, Batch, Target
 
+from .fast_sort import FastSort
 from .library import PlainModel, draw_seed, in_batches, warnings_as_notes
 
 NORMS = {"linf": "Linf", "l2": "L2"}
@@ -37,6 +38,7 @@ def _adversary(target: Target, x: Tensor) -> Any:
     adversary = pyautoattack.AutoAttack(
         PlainModel(target), norm=norm, eps=eps, seed=draw_seed(), device=x.device
     )
+    adversary.fab.perturb = FastSort().around(adversary.fab.perturb)
     apgd_t = adversary.apgd_targeted
     if target.classes <= _TARGETS:
         apgd_t.n_target_classes = adversary.fab.n_target_classes = target.classes - 1

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from contextlib import suppress
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -11,6 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from bench.data.examples import Batch
 from bench.models.agreement import Response
+from bench.models.pooled import PooledConvolution, halves, suits_pooling
 from bench.models.stem import StemConv2d, is_stem
 from bench.models.winograd import WinogradConv2d, use_winograd
 
@@ -113,8 +115,25 @@ def _simplify(traced: fx.GraphModule) -> fx.GraphModule:
             node.replace_all_uses_with(before)
             before.replace_input_with(before.all_input_nodes[0], node)
             node.append(before)
+    for node in list(traced.graph.nodes):
+        if not _halves(node, module_of(node)):
+            continue
+        before = node.all_input_nodes[0]
+        conv = module_of(before)
+        if suits_pooling(conv) and len(before.users) == 1 and calls[before.target] == 1:
+            traced.add_submodule(str(before.target), PooledConvolution(conv))
+            node.replace_all_uses_with(before)
+            traced.graph.erase_node(node)
     traced.recompile()
     return traced
+
+
+def _halves(node: fx.Node, module: nn.Module | None) -> bool:
+    if module is None and _is_max_pool(node, None):
+        with suppress(TypeError):
+            options: dict[str, Any] = dict(node.kwargs)
+            module = nn.MaxPool2d(*cast("Any", node.args[1:]), **options)
+    return halves(module)
 
 
 def _is_max_pool(node: fx.Node, module: nn.Module | None) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bench.errors import BenchError
 from bench.models.classifier import Classifier
+from bench.models.pooled import PoolingSequential
 from bench.models.stem import StemConv2d
 from bench.models.winograd import use_winograd
 
@@ -54,15 +55,12 @@ def resnet18(shape: Shape, classes: int) -> Classifier:
     return ImageClassifier(nn.Sequential(Centre(), body), shape, classes)
 
 
-class _WithoutUnreadEdge(nn.Sequential):
+class _WithoutUnreadEdge(PoolingSequential):
     """Two unpadded convolutions, each pooled, round down: the last rows and columns never reach the output."""
 
     def forward(self, input: Tensor) -> Tensor:
         height, width = input.shape[2], input.shape[3]
-        x = input[:, :, : height - (height - 6) % 4, : width - (width - 6) % 4]
-        for layer in self:
-            x = layer(x)
-        return x
+        return super().forward(input[:, :, : height - (height - 6) % 4, : width - (width - 6) % 4])
 
 
 def calfat_cnn(shape: Shape, classes: int) -> Classifier:
@@ -77,9 +75,9 @@ def calfat_cnn(shape: Shape, classes: int) -> Classifier:
 
 def small_cnn(shape: Shape, classes: int) -> Classifier:
     """Two 5×5 convolutions of 16 and 32 channels, each pooled, and a hidden layer of 128."""
-    body = nn.Sequential(
+    body = PoolingSequential(
         Centre(),
-        *(StemConv2d(shape[0], 16, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(shape[0], 16, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(16, 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Flatten(), nn.LazyLinear(128), nn.ReLU(inplace=True)),
     )
@@ -102,7 +100,7 @@ def light(shape: Shape, classes: int) -> Classifier:
 
     Halving the resolution first removes fine detail that a short run has no time to learn to ignore.
     """
-    body = nn.Sequential(
+    body = PoolingSequential(
         *(nn.AvgPool2d(2), Centre()),
         *(nn.Conv2d(shape[0], 32, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(32, 64, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(64), nn.ReLU(inplace=True)),
