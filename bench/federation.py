@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,17 @@ from bench.settings import Settings
 from bench.slicing import is_out_of_memory, slicer_for
 
 
+class _WatchedSettings(Settings):
+    """The settings as clients see them. They note whether a defence has looked at the number of rounds."""
+
+    __slots__ = ("rounds_read",)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("rounds", "__dict__"):
+            object.__setattr__(self, "rounds_read", True)
+        return super().__getattribute__(name)
+
+
 class Federation:
     """Trains the clients in turn on one model. A round depends only on the seed and the `Server` before it."""
 
@@ -30,12 +42,19 @@ class Federation:
         self, model: Classifier, defence: Defence, split: Split, settings: Settings, seed: int
     ) -> None:
         self.model, self.defence, self.settings, self.seed = model, defence, settings, seed
+        self._client_settings = _WatchedSettings.model_construct(**dict(settings))
+        object.__setattr__(self._client_settings, "rounds_read", False)
         self.threat = model.threat(settings.norm, settings.eps, settings.eps_unit)
         self.examples = model.encode(split.train).to(model.device)
         self.client_rows = split.clients
         self.counts = torch.tensor(split.data.client_counts, dtype=torch.float32, device=model.device)
         with eval_mode(model), seeded(seed, "probe"):
             self.slicer = slicer_for(model, model.batch(self.examples[:4]))
+
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether the defence has read `client.progress`, or the number of rounds in any other way."""
+        return bool(self._client_settings.rounds_read)
 
     def start(self) -> Server:
         server = Server(self._weights())
@@ -82,7 +101,7 @@ class Federation:
     def _update(self, index: int, server: Server) -> Update:
         examples = self.examples[self.client_rows[index]]
         client = Client(
-            index, examples, self.counts[index], server.round, self.threat, self.settings, self.slicer
+            index, examples, self.counts[index], server.round, self.threat, self._client_settings, self.slicer
         )
         self.model.load_shared(server.weights)
         with seeded(self.seed, "message", server.round, index), eval_mode(self.model):
@@ -126,7 +145,7 @@ class Federation:
     def _train(self, client: Client) -> float:
         model, settings = self.model.train(), self.settings
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = self._optimizer(parameters, client.progress)
+        optimizer = self._optimizer(parameters, client.round)
         # Text models hold their frozen weights in bf16 themselves.
         mixed = settings.precision == "bf16" and settings.modality == "image"
         total = torch.zeros((), device=model.device)
@@ -152,11 +171,10 @@ class Federation:
                 total += loss.detach() * len(rows)
         return float(total) / (len(client.examples) * settings.local_epochs)
 
-    def _optimizer(self, parameters: list[torch.nn.Parameter], progress: float) -> torch.optim.Optimizer:
+    def _optimizer(self, parameters: list[torch.nn.Parameter], rounds_done: int) -> torch.optim.Optimizer:
         """A fresh one for each client and round, as in both papers' code."""
         settings = self.settings
-        decay = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        lr = settings.lr * decay[settings.schedule]
+        lr = settings.learning_rate(rounds_done)
         if settings.optimizer == "adamw":
             return torch.optim.AdamW(parameters, lr, weight_decay=settings.weight_decay, fused=True)
         return torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay)

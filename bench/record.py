@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, Val
 from bench.errors import BenchError, invalid
 from bench.files import write_atomically
 from bench.hashing import digest
-from bench.settings import INCIDENTAL, TUNABLE, Settings
+from bench.settings import INCIDENTAL, TRACKING, TUNABLE, Settings
 
 FORMAT = 2
 MAX_EXAMPLES = 100_000_000
@@ -147,7 +147,7 @@ class Evaluation(_Part):
 
 
 class Round(_Part):
-    """One round of training. The accuracies are there on tracked rounds, and decide nothing."""
+    """One round of training. The accuracies are there on tracked rounds."""
 
     round: int
     loss: float
@@ -157,6 +157,18 @@ class Round(_Part):
     natural: float | None = None
     robust: float | None = None
     attacked: float | None = None
+    tracked_on: Literal["validation", "training"] | None = None
+    """The examples behind the accuracies. Format 1 has no such field, and used the evaluation's examples."""
+    tracked_size: int | None = None
+
+
+class Checkpoint(_Part):
+    """The last or the best round's weights on the evaluation's examples, under the suite's `track_attack`."""
+
+    round: int
+    weights_hash: str
+    clean: Bits
+    robust: Bits
 
 
 class Data(_Part):
@@ -206,6 +218,17 @@ class Record(_Part):
     scores: dict[str, float]
     """The headline numbers, for readers of the file. Reports compute them again from the verdicts."""
     evaluation: Evaluation
+    checkpoints: dict[Literal["last", "best"], Checkpoint] = {}
+    """Both, if the run kept a best one. `settings.checkpoint` says which of them `evaluation` is of."""
+
+    @model_validator(mode="after")
+    def _check_checkpoints(self) -> Self:
+        if len(self.checkpoints) == 1:
+            raise ValueError("checkpoints must hold both the last and the best")
+        for each in self.checkpoints.values():
+            if not len(each.clean) == len(each.robust) == len(self.evaluation.labels):
+                raise ValueError("a checkpoint's verdicts and the labels differ in length")
+        return self
 
     @property
     def protocol(self) -> str:
@@ -219,7 +242,9 @@ class Record(_Part):
 
 def protocol_hash(suite: str, profile: str, settings: Settings, data_hash: str, model_hash: str = "") -> str:
     """Data, and a model that a file defines, count by their content and not by where they lie."""
-    values = settings.without(TUNABLE | INCIDENTAL | {"data", "test_data"})
+    # Tracking is part of the protocol once it chooses the checkpoint.
+    incidental = INCIDENTAL - TRACKING if settings.checkpoint == "best" else INCIDENTAL
+    values = settings.without(TUNABLE | incidental | {"data", "test_data"})
     return digest(suite, profile, values | ({"model": model_hash} if model_hash else {}), data_hash)
 
 
@@ -243,8 +268,8 @@ def record_paths(folder: Path) -> list[Path]:
     found = []
     # os.walk passes over a folder that a running command removes; Path.rglob raises.
     for parent, folders, files in os.walk(folder):
-        folders[:] = [
-            name for name in folders if not name.startswith(".") and name not in ("checkpoint", "shards")
-        ]
+        # An entry's weights lie in a folder of its name, and an adapter has JSON files of its own.
+        skipped = {"checkpoint", "best", "shards", *(name.removesuffix(".json") for name in files)}
+        folders[:] = [name for name in folders if not name.startswith(".") and name not in skipped]
         found += [Path(parent, name) for name in files if name.endswith(".json") and not name.startswith(".")]
     return sorted(found)

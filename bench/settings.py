@@ -1,5 +1,6 @@
 """The flat, validated settings of a run."""
 
+import math
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
@@ -23,6 +24,13 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
+def _as_list(value: object) -> object:
+    """On the command line, `100` and `100,125` are lists too."""
+    if isinstance(value, str):
+        return value.split(",")
+    return [value] if type(value) is int else value
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_fraction)]
@@ -31,14 +39,16 @@ Norm = Annotated[Literal["linf", "l2"], BeforeValidator(_lower)]
 
 # A method may tune these and still be ranked with the others.
 TUNABLE = frozenset(
-    {"batch_size", "optimizer", "lr", "schedule", "momentum", "weight_decay", "clip_norm", "averaging"}
+    {"batch_size", "optimizer", "momentum", "weight_decay", "clip_norm", "averaging"}
+    | {"lr", "schedule", "decay_rounds", "decay_factor", "warmup_rounds"}
 )
+TRACKING = frozenset({"track_every", "track_size", "track_attack"})
 # These change what is logged or how memory and time are used, and not what is measured.
-INCIDENTAL = frozenset(
-    {"track_every", "track_size", "track_attack", "gradient_checkpointing", "compile", "shard_size"}
-)
+INCIDENTAL = TRACKING | {"gradient_checkpointing", "compile", "shard_size"}
 # Changing these never trains again.
-EVALUATION_ONLY = frozenset({"attacks", "attack_eps", "attack_misclassified", "test_size", "shard_size"})
+EVALUATION_ONLY = frozenset(
+    {"attacks", "attack_eps", "attack_misclassified", "checkpoint", "test_size", "shard_size"}
+)
 
 # What differs for a language model, where the suite does not say: fedEAT's training, and no image attack.
 TEXT_DEFAULTS: dict[str, Any] = {
@@ -49,6 +59,8 @@ TEXT_DEFAULTS: dict[str, Any] = {
     "shard_size": 100,
     "train_steps": 1,
 }
+
+_DECAY_FACTOR = 0.1
 
 
 class Settings(BaseModel):
@@ -73,6 +85,7 @@ class Settings(BaseModel):
     class_order: tuple[int, ...] | None = None
     train_size: Count | None = None
     split: Literal["test", "validation"] = "test"
+    hold_out: bool = False
     test_size: Count | None = None
     balanced_test: bool = False
 
@@ -96,7 +109,10 @@ class Settings(BaseModel):
     batch_size: Count = 64
     optimizer: Literal["sgd", "adamw"] = "sgd"
     lr: Positive = 0.01
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
+    decay_rounds: Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    decay_factor: Annotated[float, Field(gt=0, lt=1)] = _DECAY_FACTOR
+    warmup_rounds: Annotated[int, Field(ge=0, le=100_000)] = 0
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     clip_norm: Positive | None = None
@@ -111,6 +127,7 @@ class Settings(BaseModel):
     attack_eps: Radius | None = None
     attacks: Annotated[tuple[str, ...], Field(min_length=1)] = ("fgsm", "pgd-20", "cw", "aa")
     attack_misclassified: bool = False
+    checkpoint: Literal["last", "best"] = "last"
     shard_size: Count = 250
 
     track_every: Count | None = None
@@ -130,6 +147,10 @@ class Settings(BaseModel):
                 f"train_step_size = {self.train_step_size:g} is a share of eps, and {self.train_steps} such steps "
                 "do not reach half of it. For steps of 2/255 at eps = 8/255, write 0.25"
             )
+        if self.schedule != "step" and (self.decay_rounds or self.decay_factor != _DECAY_FACTOR):
+            raise ValueError(f"decay_rounds and decay_factor need schedule = 'step', not '{self.schedule}'")
+        if self.checkpoint == "best" and not self.track_every:
+            raise ValueError("checkpoint = 'best' chooses among the tracked rounds, so set track_every too")
         if self.modality == "text":
             if self.augment != "none":
                 raise ValueError("augment applies to images only")
@@ -144,6 +165,19 @@ class Settings(BaseModel):
     @property
     def evaluation_eps(self) -> float:
         return self.eps if self.attack_eps is None else self.attack_eps
+
+    def learning_rate(self, rounds_done: int) -> float:
+        """The rate of the round that starts after `rounds_done` others."""
+        progress = rounds_done / self.rounds
+        decay_rounds = self.decay_rounds or (self.rounds / 2, 3 * self.rounds / 4)
+        decay = {
+            "constant": 1,
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "step": self.decay_factor ** sum(rounds_done >= each for each in decay_rounds),
+        }
+        warmup = min(1, (rounds_done + 1) / max(1, self.warmup_rounds))
+        return self.lr * decay[self.schedule] * warmup
 
     def refuse_own_data_keys(self) -> None:
         """Call it for a built-in data set, on which these keys would do nothing."""

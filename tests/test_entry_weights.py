@@ -16,7 +16,7 @@ import bench
 from bench import submission, suites
 from bench.evaluation import evaluator, replay
 from bench.evaluation.judge import Judge
-from bench.record import Flag, load_record
+from bench.record import Flag, load_record, record_paths
 from bench.scores import headline
 
 SUITE = """
@@ -365,3 +365,4 @@ def test_a_text_entry_keeps_its_adapter_and_is_attacked_from_it(cli, tmp_path, m
     stored = sorted(path.name for path in entry.with_suffix("").iterdir())
     assert stored == ["adapter_config.json", "adapter_model.safetensors"]
     assert untimed(bench.add_attacks(entry)) == untimed(*bench.run("reviews", "fedavg", profile="small"))
+    assert record_paths(Path("leaderboards")) == [entry]

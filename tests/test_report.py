@@ -258,7 +258,7 @@ def test_damaged_records_are_named_and_the_others_show(cli, tmp_path):
     damaged = {
         "cut": whole[:500],
         "empty": "",
-        "newer": whole.replace('"format": 1', '"format": 9'),
+        "newer": whole.replace('"format": 2', '"format": 9'),
         "list": "[]",
     }
     for name, content in damaged.items():

@@ -150,7 +150,7 @@ def test_a_damaged_header_of_a_state_is_named(old, new, capsys, work):
 
 def test_a_record_of_a_newer_version_is_left_alone(cli):
     cli(*COMMAND)
-    newer = json.dumps({**json.loads(only("record-*").read_text()), "format": 2})
+    newer = json.dumps({**json.loads(only("record-*").read_text()), "format": 3})
     only("record-*").write_text(newer)
     assert "Upgrade fedrobustbench" in cli(*COMMAND).stderr
     assert only("record-*").read_text() == newer

@@ -69,7 +69,8 @@ def test_a_model_file_counts_by_its_content_and_not_its_place(tmp_path):
 
 def test_training_curves_do_not_depend_on_the_evaluation(tmp_path):
     few, many = (run(tmp_path / str(size), test_size=size, track_size=200) for size in (10, 200))
-    assert few.history[-1].natural == many.history[-1].natural == many.scores["natural"]
+    assert few.history[-1].natural == many.history[-1].natural
+    assert few.history[-1].tracked_size == many.history[-1].tracked_size == 200
 
 
 def test_verdicts_on_a_model_that_has_changed_are_not_merged():

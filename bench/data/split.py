@@ -1,6 +1,7 @@
 """From a data set to a run's clients and test examples."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -17,6 +18,15 @@ _VALIDATION_PER_CLASS = 200
 
 
 @dataclass(frozen=True)
+class Tracked:
+    """The examples behind the training curves. They are never test examples."""
+
+    examples: Examples
+    kind: Literal["validation", "training"]
+    """`validation` if no client trains on them. Only then can they choose the best checkpoint."""
+
+
+@dataclass(frozen=True)
 class Split:
     train: Examples
     clients: list[Indices]
@@ -26,8 +36,7 @@ class Split:
     class_names: list[str]
     data: Data
     notes: tuple[str, ...] = ()
-    tracked: Examples | None = None
-    """The test examples behind the training curves, whatever `test_size` is."""
+    tracked: Tracked | None = None
 
     @property
     def train_counts(self) -> list[int]:
@@ -42,6 +51,7 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
     rng = np.random.default_rng(derive_seed(seed, "split"))
 
     pool = rows_by_class(labels, classes, fixed)
+    unused = pool
     if settings.max_examples:
         pool = _stratified(pool, labels, settings.max_examples)
     if source.test is None:
@@ -50,16 +60,18 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
     else:
         held_from, held = source.test, rows_by_class(source.test.labels.numpy(), classes, fixed)
 
+    if source.test is None:
+        unused = _without(unused, np.concatenate(held))
     counts = _train_counts(pool, settings, source.class_names)
-    if settings.split == "validation":
-        held_from = source.train
-        held, pool = _take(
-            pool, [_validation_size(len(rows), n) for rows, n in zip(pool, counts, strict=True)]
-        )
+    validation = None
+    if settings.split == "validation" or settings.hold_out:
+        sizes = [_validation_size(len(rows), n) for rows, n in zip(pool, counts, strict=True)]
+        validation, pool = _take(pool, sizes)
+        if settings.split == "validation":
+            held_from, held = source.train, validation
     kept, _ = _take([rng.permutation(rows) for rows in pool], counts)
     train_rows = np.sort(interleave(kept, balanced=False)[: settings.train_size])
-    held_rows = _test_rows(held, settings)
-    test_rows = held_rows[: settings.test_size]
+    test_rows = _test_rows(held, settings)[: settings.test_size]
     if not len(train_rows) or not len(test_rows):
         raise BenchError(f"'{settings.data}' has too few examples for both a training and a test split.")
 
@@ -73,9 +85,42 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         split_hash=digest_arrays(*(train_rows[rows] for rows in clients), test_rows),
         client_counts=[np.bincount(labels[train_rows[rows]], minlength=classes).tolist() for rows in clients],
     )
-    tracked = held_from[held_rows[: settings.track_size]] if settings.track_every else None
-    train, test = source.train[train_rows], held_from[test_rows]
-    return Split(train, clients, test, source.class_names, data, source.notes, tracked)
+    tracked, notes = None, source.notes
+    if settings.track_every:
+        spare = validation or _without(unused, train_rows)
+        trained = [rows[np.isin(rows, train_rows)] for rows in kept]
+        tracked, note = _tracked(source, spare, trained, settings)
+        notes = (*notes, note) if note else notes
+    return Split(
+        source.train[train_rows], clients, held_from[test_rows], source.class_names, data, notes, tracked
+    )
+
+
+def _tracked(
+    source: Source, spare: list[Indices], kept: list[Indices], settings: Settings
+) -> tuple[Tracked, str | None]:
+    """Validation examples from the rows that training leaves over, and what the record should say of them."""
+    trained = [label for label, rows in enumerate(kept) if len(rows)]
+    lacking = [label for label in trained if not len(spare[label])]
+    if 2 * len(lacking) >= len(trained):
+        rows = interleave(kept, balanced=settings.balanced_test)[: settings.track_size]
+        note = (
+            "Training leaves too few examples over for validation, so the curves are on training examples, "
+            "and no best checkpoint is kept. hold_out = true sets some aside."
+        )
+        return Tracked(source.train[rows], "training"), note
+    rows = interleave(spare, balanced=settings.balanced_test)[: settings.track_size]
+    tracked = Tracked(source.train[rows], "validation")
+    if not lacking:
+        return tracked, None
+    names = ", ".join(f"'{source.class_names[label]}'" for label in lacking[:5]) + ", …" * (len(lacking) > 5)
+    return tracked, f"The validation examples include none of {names}, of which training leaves none over."
+
+
+def _without(groups: list[Indices], rows: Indices) -> list[Indices]:
+    is_taken = np.zeros(1 + max(int(each.max(initial=0)) for each in (*groups, rows)), bool)
+    is_taken[rows] = True
+    return [group[~is_taken[group]] for group in groups]
 
 
 def _take(groups: list[Indices], counts: list[int]) -> tuple[list[Indices], list[Indices]]:

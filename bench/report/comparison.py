@@ -8,7 +8,7 @@ from bench.report import words
 from bench.report.board import Board
 from bench.report.grid import Box, Grid, Note, mark_best, number
 from bench.report.row import Row, Stat
-from bench.report.sheet import Reading, Sheet, fill, tracked_size
+from bench.report.sheet import Reading, Sheet, fill, tracked_examples
 from bench.suites import PROFILES
 from bench.tables import load_table, table_names
 
@@ -84,14 +84,17 @@ def _notes(sheet: Sheet, excerpt: bool) -> Iterator[str]:
         seeds = sorted({len(row.records) for row in rows})
         models = ", ".join(sorted({words.model_name(row.first) for row in rows}))
         is_tracked = "track_every" in table.base.set
-        sizes = sorted(
-            {tracked_size(r.first) if is_tracked else len(r.first.evaluation.labels) for r in rows}
-        )
+        examples = {
+            tracked_examples(row.first) if is_tracked else (len(row.first.evaluation.labels), "test")
+            for row in rows
+        }
+        sizes = sorted({size for size, _ in examples})
+        kinds = " or ".join(sorted({kind for _, kind in examples}))
         threats = {words.threat(row.first) for row in rows}
         yield (
             f"Measured: {sheet.profile} profile; model {models}; "
             f"{f'{threats.pop()}; ' if len(threats) == 1 else ''}"
-            f"{_span(sizes, 'test example')}; {_span(seeds, 'seed')}"
+            f"{_span(sizes, f'{kinds} example')}; {_span(seeds, 'seed')}"
             f"{', ± their standard deviation' if seeds[-1] > 1 else ''}."
         )
         yield from _setups_by_suite(rows)

@@ -10,7 +10,7 @@ from bench.report import words
 from bench.report.board import Board, Place
 from bench.report.grid import interval, number
 from bench.report.row import Row, assignments
-from bench.report.sheet import curve, tracked_size
+from bench.report.sheet import curve, tracked_examples
 from bench.settings import TUNABLE
 
 _MOST_CLIENTS = 50
@@ -79,7 +79,8 @@ def _interval(board: Board, row: Row, name: str) -> Any:
 def _accuracy_chart(row: Row) -> Chart | None:
     titles = {"natural": "Natural", "robust": words.column_title(row.first.settings.track_attack)}
     curves = {title: _mean_curve(row, name, 100) for name, title in titles.items()}
-    return _chart(f"Accuracy (%) on {words.count(tracked_size(row.first), 'example')}", curves, 100)
+    size, kind = tracked_examples(row.first)
+    return _chart(f"Accuracy (%) on {words.count(size, f'{kind} example')}", curves, 100)
 
 
 def _loss_chart(row: Row) -> Chart | None:

@@ -40,7 +40,7 @@ def board_grids(board: Board, *, site: bool = False) -> list[Grid]:
     grids[0].notes += _row_notes(board, site)
     if site:
         _add_flags_and_cost(grids[0], next(iter(board.rankings.values())))
-    return grids + _groups(board, site)
+    return grids + _groups(board, site) + _checkpoints(board)
 
 
 def _worst_case(board: Board, places: list[Place], site: bool) -> Grid:
@@ -142,6 +142,27 @@ def _groups(board: Board, site: bool) -> list[Grid]:
     return [
         Grid("Class groups", ("Method",), [*_titles(columns, site), ("Worst class",)], lines, [Note(note)])
     ]
+
+
+def _checkpoints(board: Board) -> list[Grid]:
+    """The best checkpoint beside the last, which shows robust overfitting."""
+    rows = [place.row for place in next(iter(board.rankings.values())) if place.row.checkpoints]
+    if not rows:
+        return []
+    titles: list[tuple[str, ...]] = [("Attack",), ("Last", "Natural"), ("Last", "Robust")]
+    titles += [("Best", "Natural"), ("Best", "Robust"), ("Best", "Round")]
+    lines = []
+    for row in rows:
+        last, best = row.checkpoints["last"], row.checkpoints["best"]
+        attack = Box(words.column_title(row.first.settings.track_attack))
+        accuracies = [number(each[name]) for each in (last, best) for name in ("natural", "robust")]
+        lines.append([_name(row), attack, *accuracies, Box(f"{best['round'].mean:.0f}", best["round"].mean)])
+    settings = board.first.settings
+    note = (
+        "The best checkpoint is the tracked round with the highest robust accuracy on validation examples. "
+        f"Both are scored here on the {settings.split} examples. The other tables are of the {settings.checkpoint}."
+    )
+    return [Grid("Last and best checkpoint", ("Method",), titles, lines, [Note(note)])]
 
 
 def _accuracy(board: Board, name: str, *, spell_interval: bool = False) -> _Column:

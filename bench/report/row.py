@@ -96,6 +96,22 @@ class Row:
             ),
         }
 
+    @cached_property
+    def checkpoints(self) -> dict[str, dict[str, Stat]]:
+        """The round and the accuracies of the last and the best checkpoint, if every seed kept both."""
+        if not all(record.checkpoints for record in self.records):
+            return {}
+        found: dict[str, dict[str, Stat]] = {}
+        for which in self.first.checkpoints:
+            seeds = [record.checkpoints[which] for record in self.records]
+            columns = {
+                "round": [float(each.round) for each in seeds],
+                "natural": [float(each.clean.mean()) for each in seeds],
+                "robust": [float(each.robust.mean()) for each in seeds],
+            }
+            found[which] = {name: Stat(_mean(values), _spread(values)) for name, values in columns.items()}
+        return found
+
     def stat(self, *key: str) -> Stat | None:
         return Stat.over([look_up(scores, key) for scores in self.scores])
 
@@ -131,6 +147,10 @@ class Row:
                 column: list(self.worst_class(column) or ()) for column in self.mean("per_class")
             },
             "class_names": first.evaluation.class_names,
+            "checkpoints": {
+                which: {name: stat.mean for name, stat in stats.items()}
+                for which, stats in self.checkpoints.items()
+            },
             "protocol": self.protocol,
             "split": first.settings.split,
             "overrides": self.overrides,

@@ -9,11 +9,10 @@ from typing import Any
 
 from bench.record import Record
 from bench.report.row import Row, Stat, group_rows, look_up
-from bench.settings import INCIDENTAL
+from bench.settings import INCIDENTAL, TRACKING
 from bench.suites import PROFILES, load_suite
 from bench.tables import Entry, Spot, Table, load_table
 
-_TRACKING = frozenset({"track_every", "track_size", "track_attack"})
 _LAST_ROUNDS = 5
 
 
@@ -104,7 +103,7 @@ def _matching(records: Sequence[Record], spot: Spot, profile: str) -> Iterable[R
         return
     entry = spot.entry
     suite = load_suite(entry.suite, profile)
-    ignored = INCIDENTAL - _TRACKING if _TRACKING & entry.set.keys() else INCIDENTAL
+    ignored = INCIDENTAL - TRACKING if TRACKING & entry.set.keys() else INCIDENTAL
     settings = suite.settings(entry.method, entry.set).without(ignored)
     fields = suite.hyperparameters(entry.method) | entry.fields
     for record in records:
@@ -156,9 +155,12 @@ def curve(record: Record, name: str) -> dict[int, float]:
     return {each.round: value for each in record.history if (value := getattr(each, name)) is not None}
 
 
-def tracked_size(record: Record) -> int:
-    """The number of examples behind the accuracies in the record's history."""
-    return min(record.settings.track_size, len(record.evaluation.labels))
+def tracked_examples(record: Record) -> tuple[int, str]:
+    """How many examples are behind the accuracies in the record's history, and of which kind."""
+    last = record.history[-1] if record.history else None
+    if last and last.tracked_on and last.tracked_size:
+        return last.tracked_size, last.tracked_on
+    return min(record.settings.track_size, len(record.evaluation.labels)), record.settings.split
 
 
 def _tracked_field(entry: Entry) -> str:

@@ -51,8 +51,9 @@ def setup(record: Record) -> str:
     settings = record.settings
     tokens = f" on {count(settings.max_length, 'token')} at most" if settings.modality == "text" else ""
     examples = f"{'class-balanced ' * settings.balanced_test}{settings.split} example"
+    best = "the best checkpoint of " if settings.checkpoint == "best" else ""
     return (
-        f"Model {model_name(record)}{tokens}, {count(settings.rounds, 'round')}, "
+        f"Model {model_name(record)}{tokens}, {best}{count(settings.rounds, 'round')}, "
         f"{count(len(record.data.client_counts), 'client')}; {threat(record)}; "
         f"{count(len(record.evaluation.labels), examples)}."
     )

@@ -18,7 +18,7 @@ from bench.settings import EVALUATION_ONLY, INCIDENTAL, TUNABLE
 
 # The settings that act only once the data is loaded. A key missing here costs time, never correctness.
 _AFTER_LOADING = TUNABLE | INCIDENTAL | EVALUATION_ONLY | {
-    *("rho", "head_size", "class_order", "train_size", "split", "balanced_test"),
+    *("rho", "head_size", "class_order", "train_size", "split", "hold_out", "balanced_test"),
     *("clients", "partition", "beta", "min_client_size", "participation"),
     *("model", "lora_rank", "lora_alpha", "precision", "rounds", "local_epochs", "augment"),
     *("train_steps", "train_step_size", "norm", "eps", "eps_unit"),

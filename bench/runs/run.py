@@ -16,7 +16,6 @@ from bench.attack import AnyAttack, Attack, EditAttack
 from bench.code_hash import code_hash
 from bench.data.sources import load_source
 from bench.data.split import Split, make_split
-from bench.defence import Defence, Server, Tensors
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
 from bench.evaluation.judge import Judge, untouched
@@ -26,14 +25,15 @@ from bench.hashing import digest
 from bench.models.build import build_model, check_model, default_device
 from bench.models.classifier import Classifier
 from bench.progress import Progress
-from bench.record import Evaluation, Record, Round, Verdicts, protocol_hash
+from bench.record import Checkpoint, Evaluation, Record, Round, Verdicts, protocol_hash
 from bench.registry import Registry
-from bench.runs.environment import environment
 from bench.runs.plan import Job
-from bench.runs.store import Store, Trained
+from bench.runs.store import Store, Trained, Which
+from bench.runs.tracking import Measured, Tracker, measure
+from bench.runs.training import Training
 from bench.scores import headline
 from bench.seeding import seeded
-from bench.settings import EVALUATION_ONLY
+from bench.settings import EVALUATION_ONLY, Settings
 
 
 @dataclass(kw_only=True)
@@ -72,11 +72,14 @@ class Run:
             job.suite, job.profile, job.settings, self.split.data.hash, self.model_hash
         )
         self.code_hash = digest(code_hash(self.registry.defence_class(job.method)), model)
-        training = job.settings.without(EVALUATION_ONLY | {"data", "test_data"})
-        key = digest(
-            training, job.hyperparameters, self.code_hash, self.split.data.hash, self.split.data.client_counts
-        )
-        name = f"{slug(job.method)}-{job.profile}-seed{job.seed}-{key[:10]}"
+        if job.settings.checkpoint == "best" and not (
+            self.split.tracked and self.split.tracked.kind == "validation"
+        ):
+            raise BenchError(
+                "checkpoint = 'best' needs validation examples, and training leaves too few over. "
+                "Set hold_out = true."
+            )
+        name = self._folder(job.settings)
         self.store = Store(runs / slug(job.suite) / name, self.progress.warn, wait)
         self.attacks = {name: self.registry.attack(name) for name in job.attacks}
         # Equal in two processes only if they see the same data and code.
@@ -105,19 +108,19 @@ class Run:
     def train(self, on_round: Callable[[Round], None] | None = None) -> Trained:
         """`on_round` is given every round in order, starting with those of earlier attempts."""
         if not on_round and (trained := self.store.load_trained()):
-            return trained
+            return self._chosen(trained)
         with self.store.training_lock():
             if not (trained := self.store.load_trained()):
-                return self._train(on_round or (lambda entry: None))
+                return self._chosen(self._train(on_round or (lambda entry: None)))
             if on_round:
                 for entry in trained.history:
                     on_round(entry)
-            return trained
+            return self._chosen(trained)
 
     def finished(self) -> Record | None:
         """The job's record, if nothing is left to do. It loads no model and takes no lock."""
         trained = self.store.load_trained()
-        known = self.store.load_record(self.protocol, trained.weights_hash) if trained else None
+        known = self.store.load_record(self.protocol, self._chosen(trained).weights_hash) if trained else None
         if not known or outstanding(self.attacks, known.evaluation):
             return None
         self.store.prune_shards(known)
@@ -132,7 +135,7 @@ class Run:
     def evaluator(self, trained: Trained) -> Iterator[Evaluator]:
         """Evaluates the checkpoint on disk, which is what the record's hash names."""
         settings = self.job.settings
-        self.model.load(self.store.checkpoint)
+        self.model.load(self.store.checkpoints[settings.checkpoint])
         examples = self.model.encode(self.split.test)
         threat = self.model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
         folder = self.store.shards(self.protocol, trained.weights_hash)
@@ -161,6 +164,7 @@ class Run:
 
     def _evaluate(self, trained: Trained, known: Record | None) -> Record:
         job = self.job
+        checkpoints = known.checkpoints if known else self._compare_checkpoints(trained)
         with self.evaluator(trained) as evaluator:
             earlier = known.evaluation if known else None
             evaluation = evaluator.evaluate(self.attacks, self.split.train_counts, earlier)
@@ -184,54 +188,69 @@ class Run:
             history=trained.history,
             scores=headline(evaluation),
             evaluation=evaluation,
+            checkpoints=checkpoints,
         )
 
     def _train(self, on_round: Callable[[Round], None]) -> Trained:
-        self.store.sweep()
         job = self.job
         defence = self.registry.defence(job.method, job.hyperparameters)
         federation = Federation(self.model, defence, self.split, job.settings, job.seed)
-        server = federation.start()  # Also when resuming: a defence's setup may prepare the model.
-        server, history = self.store.load_state(self.model.device) or (server, [])
-        for entry in history:
-            on_round(entry)
-        with self.progress.task("training", job.settings.rounds, server.round) as advance:
-            while server.round < job.settings.rounds:
-                history.append(federation.run_round(server))
-                server.weights, server.state = _as_if_loaded(server.weights), _as_if_loaded(server.state)
-                every = job.settings.track_every
-                if every and (server.round % every == 0 or server.round == job.settings.rounds):
-                    self._deploy(defence, server)
-                    self._track(history[-1])
-                self.store.save_state(server, history)
-                on_round(history[-1])
-                advance(1)
-        self._deploy(defence, server)
-        return self.store.save_trained(self.model, history, environment(job.settings.modality))
+        tracker = None
+        if self.split.tracked:
+            tracker = Tracker(self.model, self.split.tracked, self._track_attack(), job.settings, job.seed)
+        return Training(federation, tracker, self.store, self.progress).run(self._shorter_runs(), on_round)
 
-    def _deploy(self, defence: Defence, server: Server) -> None:
-        with seeded(self.job.seed, "deploy", server.round):
-            self.model.load_shared(defence.deploy(server))
+    def _folder(self, settings: Settings) -> str:
+        job, data = self.job, self.split.data
+        training = settings.without(EVALUATION_ONLY | {"data", "test_data"})
+        key = digest(training, job.hyperparameters, self.code_hash, data.hash, data.client_counts)
+        return f"{slug(job.method)}-{job.profile}-seed{job.seed}-{key[:10]}"
 
-    def _track(self, entry: Round) -> None:
-        """Accuracy on the first test examples, for training curves."""
-        settings, model = self.job.settings, self.model
-        attack = self.registry.attack(settings.track_attack)
+    def _shorter_runs(self) -> Iterator[Store]:
+        """Finished runs that differ only in having fewer rounds, at the same rates. The longest comes first."""
+        settings, folder = self.job.settings, self.store.folder
+        siblings = folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*")
+        stores = [Store(sibling, self.progress.warn) for sibling in siblings]
+        for store in sorted(stores, key=Store.rounds_saved, reverse=True):
+            shorter = settings.model_copy(update={"rounds": store.rounds_saved()})
+            if not 0 < shorter.rounds < settings.rounds or self._folder(shorter) != store.folder.name:
+                continue
+            if all(
+                shorter.learning_rate(done) == settings.learning_rate(done) for done in range(shorter.rounds)
+            ):
+                yield store
+
+    def _track_attack(self) -> Attack:
+        name = self.job.settings.track_attack
+        attack = self.registry.attack(name)
         if not isinstance(attack, Attack):
+            raise BenchError(f"track_attack must perturb pixels or embeddings, and '{name}' does not.")
+        return attack
+
+    def _chosen(self, trained: Trained) -> Trained:
+        """`trained`, with the hash of the checkpoint that the job evaluates."""
+        if self.job.settings.checkpoint == "last":
+            return trained
+        if "best" not in trained.kept:
             raise BenchError(
-                f"track_attack must perturb pixels or embeddings, and '{settings.track_attack}' does not."
+                f"{self.store.folder} was trained by a version that kept no best checkpoint. "
+                "To train it again, give another --runs folder."
             )
-        examples = model.encode(self.split.tracked or self.split.test)
-        with untouched(model), seeded(self.job.seed, "track", entry.round):
-            judge = Judge(model, model.threat(settings.norm, settings.eps, settings.eps_unit), examples)
-            batch, positions = model.batch(examples), torch.arange(len(examples))
-            clean = judge.right(batch, positions)
-            verdicts, _ = judge.attack(
-                attack, batch, clean, positions, misclassified=settings.modality == "text"
-            )
-        entry.natural = float(clean.numpy().mean())
-        entry.robust = float((clean.numpy() & verdicts.right).mean())
-        entry.attacked = float(verdicts.right.mean()) if verdicts.misclassified_attacked else None
+        return trained.model_copy(update={"weights_hash": trained.kept["best"].weights_hash})
+
+    def _compare_checkpoints(self, trained: Trained) -> dict[Which, Checkpoint]:
+        settings, examples = self.job.settings, self.model.encode(self.split.test)
+        measured: dict[str, Measured] = {}
+        checkpoints = {}
+        for which, kept in trained.kept.items():
+            if kept.weights_hash not in measured:
+                self.model.load(self.store.checkpoints[which])
+                with seeded(self.job.seed, "checkpoints"):
+                    attack, eps = self._track_attack(), settings.evaluation_eps
+                    measured[kept.weights_hash] = measure(self.model, examples, attack, settings, eps)
+            result = measured[kept.weights_hash]
+            checkpoints[which] = Checkpoint(**dict(kept), clean=result.clean, robust=result.robust)
+        return checkpoints
 
 
 def _command(job: Job, evaluation: Evaluation, known: Record | None) -> list[str]:
@@ -244,10 +263,3 @@ def _command(job: Job, evaluation: Evaluation, known: Record | None) -> list[str
         if flag == "--plugin" and file not in command:
             command += [flag, file]
     return command
-
-
-def _as_if_loaded(tensors: Tensors) -> Tensors:
-    """Sums round differently in another memory layout, so a run that goes on must match one that resumes."""
-    return {
-        name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()
-    }

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import torch
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from bench.checkpoint import load_tensors, save_tensors
-from bench.defence import Server
+from bench.defence import Server, Tensors
 from bench.errors import BenchError
 from bench.files import PARTIAL, write_atomically
 from bench.hashing import digest, digest_file
@@ -19,13 +21,36 @@ from bench.record import NewerFormatError, Record, Round, load_record
 _HISTORY = TypeAdapter(list[Round])
 
 
+Which = Literal["last", "best"]
+
+
+@dataclass
+class State:
+    """All that a training needs in order to go on."""
+
+    server: Server
+    history: list[Round] = field(default_factory=list)
+    best: Tensors = field(default_factory=dict)
+    """The deployed weights of the best round so far, among the multiples of `track_every`."""
+    depends_on_length: bool = False
+    """Whether these rounds might have gone otherwise in a longer run."""
+
+
+class Kept(BaseModel):
+    round: int
+    weights_hash: str
+
+
 class Trained(BaseModel):
     """Written last, so it marks the training as finished."""
 
     weights_file: str
     weights_hash: str
+    """Of the checkpoint to evaluate. On disk, that is the last."""
     history: list[Round]
     environment: dict[str, str]
+    kept: dict[Which, Kept] = {}
+    """Both checkpoints, if there is a best one."""
 
 
 class Store:
@@ -38,6 +63,7 @@ class Store:
     def __init__(self, folder: Path, warn: Callable[[str], None], wait: bool = True) -> None:
         self.folder, self._warn, self._timeout = folder, warn, -1 if wait else 0
         self.checkpoint = folder / "checkpoint"
+        self.checkpoints: dict[Which, Path] = {"last": self.checkpoint, "best": folder / "best"}
         self._marker = self.checkpoint / "trained.json"
 
     def training_lock(self) -> BaseFileLock:
@@ -49,20 +75,22 @@ class Store:
     def shard_lock(self, shards: Path, attack: str, code_hash: str, index: int) -> BaseFileLock:
         return FileLock(shards / f"{digest(attack, code_hash)}-{index}.lock", timeout=self._timeout)
 
-    def save_state(self, server: Server, history: list[Round]) -> None:
+    def save_state(self, state: State) -> None:
         """Keeps the round before as well, in case this one's file is damaged later."""
-        tensors = {f"weights/{name}": tensor for name, tensor in server.weights.items()}
-        tensors |= {f"state/{name}": tensor for name, tensor in server.state.items()}
+        server = state.server
+        parts = {"weights": server.weights, "state": server.state, "best": state.best}
+        tensors = {f"{part}/{name}": tensor for part in parts for name, tensor in parts[part].items()}
         details = {
-            "history": _HISTORY.dump_python(history, mode="json", exclude_none=True),
+            "history": _HISTORY.dump_python(state.history, mode="json", exclude_none=True),
             "order": list(tensors),
+            "depends_on_length": state.depends_on_length,
         }
         save_tensors(self.folder / f"round-{server.round:06d}.safetensors", tensors, details)
         for path in self._states():
             if int(path.stem.removeprefix("round-")) not in (server.round, server.round - 1):
                 path.unlink()
 
-    def load_state(self, device: torch.device) -> tuple[Server, list[Round]] | None:
+    def load_state(self, device: torch.device) -> State | None:
         for path in reversed(self._states()):
             try:
                 return _read_state(path, device)
@@ -70,19 +98,19 @@ class Store:
                 self._warn(f"{error}. Training goes on from an earlier round.")
         return None
 
-    def save_trained(self, model: Classifier, history: list[Round], environment: dict[str, str]) -> Trained:
-        model.save(self.checkpoint)
-        weights_hash = digest_file(self.checkpoint / model.weights_file)
-        trained = Trained(
-            weights_file=model.weights_file,
-            weights_hash=weights_hash,
-            history=history,
-            environment=environment,
-        )
+    def rounds_saved(self) -> int:
+        states = self._states()
+        return int(states[-1].stem.removeprefix("round-")) if states else 0
+
+    def save_checkpoint(self, model: Classifier, which: Which) -> str:
+        """Returns the hash of the weights."""
+        model.save(self.checkpoints[which])
+        return digest_file(self.checkpoints[which] / model.weights_file)
+
+    def mark_trained(self, trained: Trained) -> None:
         for path in self._states()[:-1]:
             path.unlink()
         write_atomically(self._marker, trained.model_dump_json(exclude_none=True).encode())
-        return trained
 
     def load_trained(self) -> Trained | None:
         if not self._marker.exists():
@@ -90,8 +118,12 @@ class Store:
         path = self._marker
         try:
             trained = Trained.model_validate_json(path.read_bytes())
-            path = self.checkpoint / trained.weights_file
-            if digest_file(path) == trained.weights_hash:
+            hashes = {which: each.weights_hash for which, each in trained.kept.items()}
+            for which, expected in (hashes or {"last": trained.weights_hash}).items():
+                path = self.checkpoints[which] / trained.weights_file
+                if digest_file(path) != expected:
+                    break
+            else:
                 return trained
         except (OSError, ValidationError):
             pass
@@ -143,23 +175,26 @@ class Store:
     def sweep(self) -> None:
         """Removes what a killed trainer left. Only the holder of the training lock may call this."""
         _remove(self.folder, f".round-*{PARTIAL}")
-        _remove(self.checkpoint, f"*{PARTIAL}")
+        for folder in self.checkpoints.values():
+            _remove(folder, f"*{PARTIAL}")
 
     def _states(self) -> list[Path]:
         return sorted(self.folder.glob("round-" + "[0-9]" * 6 + ".safetensors"))
 
 
-def _read_state(path: Path, device: torch.device) -> tuple[Server, list[Round]]:
+def _read_state(path: Path, device: torch.device) -> State:
     tensors, details = load_tensors(path)
     try:  # The checksum covers the tensors, and not the details.
         history = _HISTORY.validate_python(details["history"])
-        parts: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "state": {}}
+        parts: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "state": {}, "best": {}}
         for key in details["order"]:
             part, _, name = key.partition("/")
             parts[part][name] = tensors[key].to(device)
     except (KeyError, TypeError, ValidationError) as error:
         raise BenchError(f"The checkpoint {path} is damaged or is not a round's state") from error
-    return Server(parts["weights"], parts["state"], len(history)), history
+    server = Server(parts["weights"], parts["state"], len(history))
+    # Format 1 does not say, and what we cannot tell, we assume.
+    return State(server, history, parts["best"], details.get("depends_on_length", True))
 
 
 def _remove(folder: Path, pattern: str) -> None:
