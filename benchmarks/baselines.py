@@ -29,6 +29,22 @@ class PlainCNN(nn.Module):
         return self.fc(functional.relu(self.conv3(x)).view(-1, 128 * 4 * 4))  # type: ignore[no-any-return]
 
 
+class PlainResNet(nn.Module):
+    """torchvision's ResNet-18 with the usual changes for CIFAR: a 3×3 stem and no first pooling."""
+
+    def __init__(self, classes: int = 10) -> None:
+        from torchvision.models import resnet18
+
+        super().__init__()
+        self.network = resnet18(num_classes=classes)
+        self.network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        self.network.maxpool = nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.network((x - 0.5) * 4)
+        return logits
+
+
 def margin_attack(model: nn.Module, x: Tensor, y: Tensor, steps: int = 20) -> Tensor:
     adversarial = (x + torch.empty_like(x).uniform_(-EPS, EPS)).clamp(0, 1)
     for _ in range(steps):
