@@ -48,7 +48,7 @@ class Federation:
         self.examples = model.encode(split.train).to(model.device)
         self.client_rows = split.clients
         self.counts = torch.tensor(split.data.client_counts, dtype=torch.float32, device=model.device)
-        with eval_mode(model), seeded(seed, "probe"):
+        with eval_mode(model), frozen(model), seeded(seed, "probe"):
             self.slicer = slicer_for(model, model.batch(self.examples[:4]))
 
     @property
