@@ -59,16 +59,17 @@ class Client:
         a `loss` and a `start`, the first step is taken in float32 even under mixed precision.
         """
 
-        def objective(x: Tensor, rows: Rows) -> Tensor:
+        def objective(x: Tensor, rows: Rows, offset: Tensor | None = None) -> Tensor:
             logits = model(x, batch.mask_of(rows))
+            if offset is not None:
+                logits = logits + offset[rows]
             return loss(logits, rows) if loss else log_odds(logits, batch.y[rows])
 
         steps = self.settings.train_steps
         share = self.settings.train_step_size
         ascend = partial(
             self.threat.maximise,
-            objective,
-            batch.x,
+            x=batch.x,
             step_size=self.threat.step_size(steps) if share is None else share * self.threat.eps,
             mask=batch.mask,
             slicer=self.slicer,
@@ -80,10 +81,13 @@ class Client:
             start = self.threat.random_point(batch.x)
         with eval_mode(model), frozen(model):
             if delicate_start and is_image and self.settings.precision == "bf16":
+                rounded = model(batch.x).detach()
                 with torch.autocast(batch.x.device.type, enabled=False):
-                    start = ascend(steps=1, start=start)
+                    # The loss knows the clean logits as bf16 gave them, and that error must not steer the step.
+                    offset = rounded - model(batch.x).detach()
+                    start = ascend(partial(objective, offset=offset), steps=1, start=start)
                 steps -= 1
-            return ascend(steps=steps, start=start, first_gradient=first_gradient)
+            return ascend(objective, steps=steps, start=start, first_gradient=first_gradient)
 
 
 @dataclass(frozen=True)

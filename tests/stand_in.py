@@ -123,11 +123,16 @@ def _placed(tensor, on_device):
 
 def _mark(result):
     for tensor in _tensors_in([result]):
-        tensor.untyped_storage().on_stand_in = True
+        _storage(tensor).on_stand_in = True
 
 
 def _is_marked(tensor):
-    return not is_lazy(tensor) and hasattr(tensor.untyped_storage(), "on_stand_in")
+    return not is_lazy(tensor) and hasattr(_storage(tensor), "on_stand_in")
+
+
+def _storage(tensor):
+    """Under `vmap`, with which transformers 4 builds its masks, a tensor is a wrapper with no storage."""
+    return torch.func.debug_unwrap(tensor).untyped_storage()
 
 
 def _tensors_in(values):

@@ -80,7 +80,7 @@ def test_mixed_precision_takes_nearly_the_same_step_on_the_same_adversarial_inpu
 
 
 @pytest.mark.parametrize("method", ["fedtrades", "calfat"])
-def test_the_kl_attack_reaches_a_corner_of_the_ball_in_mixed_precision(method):
+def test_the_kl_attack_reaches_the_corner_that_its_noise_points_to_in_mixed_precision(method):
     """With two classes and a linear model, the KL is greatest at x ± ε · sign(w₁ − w₀)."""
     torch.manual_seed(0)
     model = ImageClassifier(nn.Flatten(), (1, 4, 4), 2)
@@ -92,10 +92,13 @@ def test_the_kl_attack_reaches_a_corner_of_the_ball_in_mixed_precision(method):
     client = Client(0, None, torch.ones(2), 0, Threat("linf", 0.1, (0, 1)), settings)
     seen = []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    torch.manual_seed(1)
+    side = (torch.randn_like(batch.x).flatten(1) @ signs).sign()
+    torch.manual_seed(1)
     with torch.autocast("cpu", torch.bfloat16):
         defence(method).loss(model, batch, client)
-    reached = ((seen[-1] - batch.x).flatten(1) @ signs).abs() / 16
-    torch.testing.assert_close(reached, torch.full((64,), 0.1))
+    reached = (seen[-1] - batch.x).flatten(1) @ signs / 16
+    torch.testing.assert_close(reached, 0.1 * side)
 
 
 def test_compiled_training_takes_the_same_step(monkeypatch):

@@ -145,7 +145,7 @@ def test_mixed_precision_learns_as_well_as_float32(method, on_device):
             history = make_run(method, precision=precision, **settings).train().history
             losses[precision] = [entry.loss for entry in history]
     assert losses["bf16"] != losses["fp32"]
-    assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.1)
+    assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.05)
     assert losses["bf16"][-1] < 0.9 * losses["bf16"][0]
 
 
