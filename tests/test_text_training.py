@@ -159,7 +159,9 @@ def test_memory_does_not_grow_with_the_clients(base, tmp_path):
             def message(self, model, client, server):
                 if client.index == clients - 1:
                     gc.collect()
-                    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+                    tensors = (
+                        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
+                    )
                     alive.update(
                         {each.data_ptr(): each.nbytes for each in tensors if each.is_floating_point()}
                     )

@@ -1,6 +1,7 @@
 """A row: the records of one protocol, method, hyperparameters and code, over seeds."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ class Row:
     @cached_property
     def cost(self) -> dict[str, float]:
         return {
-            "training_seconds": fmean(sum(each.seconds for each in r.history) for r in self.records),
+            "training_seconds": fmean(math.fsum(each.seconds for each in r.history) for r in self.records),
             "bytes_per_round": fmean(
                 sum(each.bytes_sent for each in r.history) / max(1, len(r.history)) for r in self.records
             ),
