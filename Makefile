@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-lowest lint reports
+.PHONY: install demo test test-lowest lint golden reports
 
 install: .venv/.installed
 
@@ -24,6 +24,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+golden: install
+	$(BIN)/python tests/golden.py
 
 reports: install
 	$(BIN)/python -m bench.report.publish

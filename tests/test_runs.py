@@ -94,7 +94,7 @@ def test_an_edited_attack_runs_again_even_if_the_edit_came_during_training(work)
 def test_other_weights_at_the_same_path_are_never_served_an_older_result(capsys):
     ours, theirs = launch(), launch(lr=0.2, runs="other")
     [checkpoint] = Path("other").rglob("checkpoint")
-    shutil.copy(checkpoint / "model.safetensors", only("model.safetensors"))
+    shutil.copy(checkpoint / "model.safetensors", only("checkpoint/model.safetensors"))
     assert launch().weights_hash == ours.weights_hash
     assert "model.safetensors is damaged or was replaced" in capsys.readouterr().err
     shutil.copytree(checkpoint, only("checkpoint"), dirs_exist_ok=True)
@@ -123,7 +123,10 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["round-000003.*", "model.safetensors", "trained.json", "record-*"])
+@pytest.mark.parametrize(
+    "name",
+    ["round-000003.*", "checkpoint/model.safetensors", "best/model.safetensors", "trained.json", "record-*"],
+)
 def test_a_damaged_file_is_named_made_again_and_never_executed(name, damage, capsys):
     launch()
     expected, path = numbers("runs"), only(name)
