@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/mypy
 
 golden: install
-	$(BIN)/python tests/golden.py
+	$(BIN)/python tests/support/golden.py
 
 reports: install
 	$(BIN)/python -m bench.report.publish

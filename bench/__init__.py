@@ -4,58 +4,58 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bench._util.files import cache_folder as cache_folder
     from bench.api import add_attacks as add_attacks
     from bench.api import evaluate as evaluate
     from bench.api import export as export
     from bench.api import render as render
     from bench.api import results as results
     from bench.api import run as run
-    from bench.attack import Attack as Attack
-    from bench.attack import EditAttack as EditAttack
-    from bench.attack import PairedAttack as PairedAttack
-    from bench.attack import PairedSet as PairedSet
-    from bench.attack import Target as Target
-    from bench.data.examples import Batch as Batch
-    from bench.data.examples import Examples as Examples
-    from bench.data.examples import Text as Text
-    from bench.data.text_files import data_file as data_file
-    from bench.defence import Average as Average
-    from bench.defence import Client as Client
-    from bench.defence import Defence as Defence
-    from bench.defence import Server as Server
-    from bench.defence import Tensors as Tensors
-    from bench.defence import Update as Update
+    from bench.core.attack import Attack as Attack
+    from bench.core.attack import EditAttack as EditAttack
+    from bench.core.attack import PairedAttack as PairedAttack
+    from bench.core.attack import PairedSet as PairedSet
+    from bench.core.attack import Target as Target
+    from bench.core.classifier import Classifier as Classifier
+    from bench.core.classifier import eval_mode as eval_mode
+    from bench.core.defence import Average as Average
+    from bench.core.defence import Client as Client
+    from bench.core.defence import Defence as Defence
+    from bench.core.defence import Server as Server
+    from bench.core.defence import Tensors as Tensors
+    from bench.core.defence import Update as Update
+    from bench.core.examples import Batch as Batch
+    from bench.core.examples import Examples as Examples
+    from bench.core.examples import Text as Text
+    from bench.core.losses import kl_divergence as kl_divergence
+    from bench.core.losses import log_odds as log_odds
+    from bench.core.losses import margin as margin
+    from bench.core.threat import Rows as Rows
+    from bench.core.threat import Threat as Threat
     from bench.errors import BenchError as BenchError
     from bench.errors import missing_extra as missing_extra
     from bench.errors import unknown as unknown
-    from bench.evaluation.result import Result as Result
-    from bench.files import cache_folder as cache_folder
-    from bench.losses import kl_divergence as kl_divergence
-    from bench.losses import log_odds as log_odds
-    from bench.losses import margin as margin
-    from bench.models.classifier import Classifier as Classifier
-    from bench.models.classifier import eval_mode as eval_mode
-    from bench.record import Record as Record
+    from bench.loading.downloads import data_file as data_file
+    from bench.records.record import Record as Record
     from bench.settings import Settings as Settings
     from bench.settings import Share as Share
-    from bench.threat import Rows as Rows
-    from bench.threat import Threat as Threat
+    from bench.standalone.result import Result as Result
 
 # Names load on first use, so that reports and help never pay for importing torch.
 _HOMES = {
     "api": ["add_attacks", "evaluate", "export", "render", "results", "run"],
-    "attack": ["Attack", "EditAttack", "PairedAttack", "PairedSet", "Target"],
-    "data.examples": ["Batch", "Examples", "Text"],
-    "data.text_files": ["data_file"],
-    "defence": ["Average", "Client", "Defence", "Server", "Tensors", "Update"],
+    "core.attack": ["Attack", "EditAttack", "PairedAttack", "PairedSet", "Target"],
+    "core.examples": ["Batch", "Examples", "Text"],
+    "loading.downloads": ["data_file"],
+    "core.defence": ["Average", "Client", "Defence", "Server", "Tensors", "Update"],
     "errors": ["BenchError", "missing_extra", "unknown"],
-    "evaluation.result": ["Result"],
-    "files": ["cache_folder"],
-    "losses": ["kl_divergence", "log_odds", "margin"],
-    "models.classifier": ["Classifier", "eval_mode"],
-    "record": ["Record"],
+    "standalone.result": ["Result"],
+    "_util.files": ["cache_folder"],
+    "core.losses": ["kl_divergence", "log_odds", "margin"],
+    "core.classifier": ["Classifier", "eval_mode"],
+    "records.record": ["Record"],
     "settings": ["Settings", "Share"],
-    "threat": ["Rows", "Threat"],
+    "core.threat": ["Rows", "Threat"],
 }
 
 

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
     from torch import Tensor, nn
 
-    from bench.attack import AnyAttack
-    from bench.defence import Defence
-    from bench.evaluation.result import Result
-    from bench.record import Record
-    from bench.registry import Plugin
+    from bench.core.attack import AnyAttack
+    from bench.core.defence import Defence
+    from bench.plugins.registry import Plugin
+    from bench.records.record import Record
+    from bench.standalone.result import Result
 
 
 def evaluate(
@@ -45,13 +45,13 @@ def evaluate(
     `y` holds the indices of the model's outputs, or names from `class_names`. The other arguments are the
     options of `bench eval`. Bad input raises BenchError.
     """
-    from bench.data.user_images import ImageSplit
-    from bench.data.user_labels import Column
-    from bench.data.user_pixels import label_values, pixels_in_memory
-    from bench.evaluation.standalone import TEXT_ATTACKS, assess, make_request, make_settings
-    from bench.evaluation.subjects import image_subject, text_subject
-    from bench.models.user_classifier import borrowed
-    from bench.progress import Progress
+    from bench._util.progress import Progress
+    from bench.images.own_data import ImageSplit
+    from bench.loading.labels import Column
+    from bench.loading.modules import borrowed
+    from bench.loading.pixels import label_values, pixels_in_memory
+    from bench.standalone.assessment import TEXT_ATTACKS, assess, make_request, make_settings
+    from bench.standalone.subjects import image_subject, text_subject
 
     is_text = tokenizer is not None
     settings = make_settings(
@@ -74,7 +74,7 @@ def evaluate(
 
     with ExitStack() as stack:
         if is_text:
-            from bench.models.text import wrap_text_model
+            from bench.text.models import wrap_text_model
 
             texts = _texts(x)
             stack.enter_context(borrowed(model, copy_weights=False))
@@ -119,7 +119,7 @@ def run(
     `methods` and `attacks` take names or classes, and `overrides` what `--set` takes. Finished work is not
     repeated. If a run fails, the others go on, and a BenchError then names it.
     """
-    from bench.progress import Progress
+    from bench._util.progress import Progress
     from bench.runs.launch import launch
 
     method_names, defence_classes = _names_and_classes(methods)
@@ -157,7 +157,7 @@ def add_attacks(
     says where the weights are, if they are neither beside the entry nor at its URL. A call that was stopped
     goes on from its last shard.
     """
-    from bench.progress import Progress
+    from bench._util.progress import Progress
     from bench.runs import add_attacks as adding
 
     names, classes = _names_and_classes(attacks)
@@ -179,7 +179,7 @@ def export(
     With BENCH_DATA set to that folder, they run as on the whole data set. It returns the file that it wrote,
     or None for data that is installed with the package.
     """
-    from bench.progress import Progress
+    from bench._util.progress import Progress
     from bench.runs.export import export_examples
     from bench.runs.plan import plan
 
@@ -191,7 +191,7 @@ def results(records: "str | Path | Sequence[Record]" = "runs") -> list[dict[str,
     """The rows of `bench report --format json`, for a folder of runs or for what `run` returned."""
     import json
 
-    from bench import report
+    from bench.report import rendering as report
 
     if isinstance(records, str | Path):
         rows: list[dict[str, Any]] = json.loads(report.render(Path(records), format="json"))
@@ -210,7 +210,7 @@ def render(
     shipped: bool = True,
 ) -> str:
     """What `bench report` prints. With `out`, it writes the tables, figures or site to that folder."""
-    from bench import report
+    from bench.report import rendering as report
 
     if not isinstance(runs, str | Path):
         raise BenchError("render takes the folder of the runs. For the rows of records, call bench.results.")

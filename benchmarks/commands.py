@@ -12,8 +12,8 @@ from tabulate import tabulate
 EVALUATE = """
 import bench
 from safetensors.torch import load_file
-from bench.data.images import load_image_set
-from bench.models.images import light
+from bench.images.data_sets import load_image_set
+from bench.images.networks import light
 
 test, model = load_image_set("cifar10").test[:{n}], light((3, 32, 32), 10)
 model.load_state_dict(load_file("{weights}"))

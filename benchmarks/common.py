@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from bench import Classifier, Examples
-from bench.files import cache_folder
+from bench._util.files import cache_folder
 from bench.runs.environment import device_name
 from bench.runs.plan import plan
 from bench.runs.run import Run

@@ -52,7 +52,7 @@ def make_steps(work: Path, rehearse: bool) -> list[Step]:
         return {f"{name}-{method}": [*command, f"--method={method}"] for method in METHODS}
 
     # Other test files import packages that the GPU's machine need not have.
-    files = [str(path) for path in ROOT.glob("tests/test_*.py") if "mark.cuda" in path.read_text("utf-8")]
+    files = [str(path) for path in ROOT.glob("tests/*/test_*.py") if "mark.cuda" in path.read_text("utf-8")]
     selection = ["-k", "stand-in and planted"] if rehearse else ["-m", "cuda", "-n", "4"]
     return [
         Step("tests", {"tests": ["-m", "pytest", "-q", "--tb=short", *selection, *sorted(files)]}, 120),

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from attacks import shorten_autoattack
 from bench import Batch, Client, eval_mode, kl_divergence, log_odds
-from bench.federation import Federation
 from bench.runs.plan import parse_assignments, plan
 from bench.runs.run import Run
+from bench.training.federation import Federation
 
 Result = dict[str, Any]
 

@@ -129,7 +129,7 @@ def disk(folder: Path) -> Iterator[Row]:
 
 def workers(folder: Path) -> Iterator[Row]:
     """Whole commands, with the workers' start-up."""
-    from bench.record import load_record, record_paths
+    from bench.records.record import load_record, record_paths
 
     one, two = (command(*TABLE, "--workers", count, "--runs", folder / str(count))[0] for count in (1, 2))
     alone, shared = (

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, Playwright, sync_playwright
 
-from bench.report import render
+from bench.report.rendering import render
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 _FLAGS = (

@@ -10,8 +10,8 @@ from pathlib import Path
 from report import measure
 from tabulate import tabulate
 
-from bench.data.images import load_image_set
-from bench.suites import load_suite
+from bench.images.data_sets import load_image_set
+from bench.suites.suite import load_suite
 
 
 def main(share: float) -> None:

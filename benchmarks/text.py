@@ -16,16 +16,16 @@ from tabulate import tabulate
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bench.data.examples import Examples
-from bench.data.sources import load_source
+from bench._util.seeding import seeded
+from bench.core.examples import Examples
 from bench.data.split import make_split
 from bench.evaluation.judge import Judge, untouched
-from bench.federation import Federation, batches
-from bench.models.build import build_model
-from bench.models.text_hub import load_network, load_tokenizer
-from bench.registry import Registry
-from bench.seeding import seeded
-from bench.suites import load_suite
+from bench.loading.hub_models import load_network, load_tokenizer
+from bench.plugins.registry import Registry
+from bench.runs.build import build_model
+from bench.runs.sources import load_source
+from bench.suites.suite import load_suite
+from bench.training.federation import Federation, batches
 
 T = TypeVar("T")
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -11,12 +11,12 @@ from baselines import Images, PlainCNN, plain_round
 from common import footer, timed
 from tabulate import tabulate
 
-from bench.data.sources import load_source
 from bench.data.split import make_split
-from bench.federation import Federation
-from bench.models.build import build_model, default_device
-from bench.registry import Registry
-from bench.suites import load_suite
+from bench.plugins.registry import Registry
+from bench.runs.build import build_model, default_device
+from bench.runs.sources import load_source
+from bench.suites.suite import load_suite
+from bench.training.federation import Federation
 
 
 def federation(

@@ -11,9 +11,9 @@ from processes import SEEDS, STEPS, WATCHED, Processes, numbers, steps
 from short_runs import SETTINGS
 
 from bench.evaluation.judge import Judge
-from bench.federation import Federation
-from bench.plugins import unload
+from bench.plugins.files import unload
 from bench.runs import preflight
+from bench.training.federation import Federation
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("repeatable")
@@ -61,7 +61,7 @@ def real_data():
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs `bench ARGS` in this process, in a scratch folder, and returns a CompletedProcess."""
-    from bench.cli import main
+    from bench.cli.app import main
 
     monkeypatch.chdir(tmp_path)
 

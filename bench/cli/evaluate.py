@@ -36,11 +36,11 @@ def evaluate(
     seed: Annotated[int | None, typer.Option(help="Of the attacks. Default: 0, or the run's.")] = None,
 ) -> None:
     """Attack and audit any classifier."""
-    from bench.data.tabular_files import Table
-    from bench.evaluation import named
-    from bench.evaluation.standalone import TEXT_ATTACKS, assess, make_request, make_settings
-    from bench.plugins import describe
-    from bench.progress import Progress
+    from bench._util.progress import Progress
+    from bench.loading.table_files import Table
+    from bench.plugins.files import describe
+    from bench.standalone import named
+    from bench.standalone.assessment import TEXT_ATTACKS, assess, make_request, make_settings
 
     progress = Progress(visible=True)
     with ExitStack() as stack:

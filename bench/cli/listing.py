@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from bench.errors import unknown
-from bench.suites import load_suite, suite_names
+from bench.suites.suite import load_suite, suite_names
 
 Lines = list[tuple[str, str]]
 
@@ -34,19 +34,19 @@ def _suites(plugins: Sequence[Path]) -> Lines:
 
 
 def _methods(plugins: Sequence[Path]) -> Lines:
-    from bench.registry import Registry
+    from bench.plugins.registry import Registry
 
     return [(name, _summary(cls)) for name, cls in Registry(plugins).defences.items()]
 
 
 def _attacks(plugins: Sequence[Path]) -> Lines:
-    from bench.registry import Registry
+    from bench.plugins.registry import Registry
 
     return [(name, _summary(cls)) for name, cls in Registry(plugins).attacks.items()]
 
 
 def _tables(plugins: Sequence[Path]) -> Lines:
-    from bench.tables import load_table, table_names
+    from bench.tables.table import load_table, table_names
 
     return [(table.name, f"{table.title} ({table.source})") for table in map(load_table, table_names())]
 

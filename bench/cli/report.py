@@ -26,7 +26,7 @@ def report(
     ] = True,
 ) -> None:
     """Print leaderboards, or a paper's table with measured beside published values."""
-    from bench.report import render
+    from bench.report.rendering import render
 
     text = render(runs, suite=suite, table=table, profile=profile, format=format, out=out, shipped=shipped)
     # Bytes, since a pipe's default encoding may have no ε or ±.

@@ -43,7 +43,7 @@ def run(
 ) -> None:
     """Train and attack. The same command goes on after any interruption."""
     try:
-        from bench.progress import Progress
+        from bench._util.progress import Progress
         from bench.runs.launch import launch
         from bench.runs.plan import parse_assignments
 
@@ -66,7 +66,7 @@ def run(
         typer.echo("Interrupted. The same command goes on from here.", err=True)
         raise typer.Exit(130) from None
     if outcome.records:
-        from bench.report import after_run
+        from bench.report.rendering import after_run
 
         print(after_run(outcome.records, runs, table))
     outcome.raise_failures()

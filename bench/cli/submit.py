@@ -25,9 +25,9 @@ def submit(
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite an entry of the same name.")] = False,
 ) -> None:
     """Check that a run follows its suite's protocol, and enter its record and weights on the leaderboard."""
-    from bench import submission
-    from bench.progress import Progress
-    from bench.record import Credit
+    from bench._util.progress import Progress
+    from bench.records import submission
+    from bench.records.record import Credit
 
     if weights_url is not None and len(run) > 1:
         raise BenchError("--weights-url names the weights of one run. Submit each run with its own link.")
@@ -55,8 +55,8 @@ def verify(
     plugin: Annotated[list[Path] | None, typer.Option(help="A file with an attack that it used.")] = None,
 ) -> None:
     """Check that a record's numbers follow from its verdicts, and those from its checkpoint."""
-    from bench.record import record_paths
-    from bench.verification import Verifier
+    from bench.records.record import record_paths
+    from bench.runs.verification import Verifier
 
     paths = [path for each in record for path in (record_paths(each) if each.is_dir() else [each])]
     if not paths:

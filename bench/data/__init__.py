@@ -1,1 +1,1 @@
-"""Data sets, and how they are split among clients."""
+"""Splits and partitions, which are the same for any modality."""

@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from bench.data.examples import Examples, Source
+from bench._util.hashing import derive_seed, digest_arrays
+from bench.core.examples import Examples, Source
 from bench.data.partition import partition, rows_by_owner
 from bench.data.sampling import Indices, interleave, long_tail_counts, rows_by_class
 from bench.errors import BenchError
-from bench.hashing import derive_seed, digest_arrays
-from bench.record import Data
+from bench.records.record import Data
 from bench.settings import Settings
 
 _VALIDATION_SHARE = 0.2

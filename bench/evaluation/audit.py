@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bench.attack import Attack
-from bench.data.examples import Batch, Examples
+from bench.core.attack import Attack
+from bench.core.examples import Batch, Examples
+from bench.core.losses import margin
+from bench.core.threat import Threat, gradient_of
 from bench.evaluation.judge import ATTACK_DRAWS, SCORING_DRAWS, Judge
-from bench.losses import margin
-from bench.record import Evaluation, Flag
-from bench.registry import Registry
-from bench.scores import wilson
-from bench.threat import Threat, gradient_of
+from bench.plugins.registry import Registry
+from bench.records.record import Evaluation, Flag
+from bench.records.scores import wilson
 
 # Examples and black-box queries. A language model's pass is dear, and random search does little on embeddings.
 _IMAGE_PROBE, _TEXT_PROBE = (32, 128), (12, 8)

@@ -10,19 +10,19 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from bench.attack import AnyAttack, Attack, EditAttack, PairedAttack
-from bench.code_hash import code_hash
-from bench.data.examples import Examples
+from bench._util.files import write_atomically
+from bench._util.hashing import digest
+from bench._util.progress import Progress
+from bench._util.seeding import seeded
+from bench.core.attack import AnyAttack, Attack, EditAttack, PairedAttack
+from bench.core.examples import Examples
+from bench.core.losses import margin
 from bench.errors import BenchError
 from bench.evaluation.audit import audit_model, audit_verdicts
 from bench.evaluation.judge import Judge, Keeper
-from bench.files import write_atomically
-from bench.hashing import digest
-from bench.losses import margin
-from bench.progress import Progress
-from bench.record import Bits, Evaluation, Labels, Verdicts
-from bench.registry import Registry
-from bench.seeding import seeded
+from bench.plugins.code_hash import code_hash
+from bench.plugins.registry import Registry
+from bench.records.record import Bits, Evaluation, Labels, Verdicts
 from bench.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.attack import Attack, EditAttack, PairedSet, Target
-from bench.data.examples import Batch, Examples, Text, plain
+from bench._util.seeding import seeded
+from bench.core.attack import Attack, EditAttack, PairedSet, Target
+from bench.core.classifier import Classifier, frozen
+from bench.core.examples import Batch, Examples, Text, plain
+from bench.core.slicing import slicer_for
+from bench.core.threat import Threat
 from bench.errors import BenchError
-from bench.evaluation.rewrite import rewritten
-from bench.models.agreement import compiled
-from bench.models.classifier import Classifier, frozen
-from bench.models.float32 import may_round_float32, true_float32
-from bench.record import Paired, Verdicts
-from bench.seeding import seeded
-from bench.slicing import slicer_for
-from bench.threat import Threat
+from bench.evaluation.float32 import may_round_float32, true_float32
+from bench.records.record import Paired, Verdicts
+from bench.speed.agreement import compiled
+from bench.speed.rewrite import rewritten
 
 ATTACK_DRAWS = 8
 SCORING_DRAWS = 32

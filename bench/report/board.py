@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.record import Record
+from bench.records.record import Record
 from bench.report.row import Key, Row, assignments, group_rows, has, label_rows
 from bench.report.significance import LEVEL, paired_p_value
 from bench.settings import TUNABLE, Settings
-from bench.suites import PROFILES
+from bench.suites.suite import PROFILES
 
 WORST_CASE = "worst_case"
 Kind = Literal["norm", "text", "paired"]

@@ -9,8 +9,8 @@ from bench.report.board import Board
 from bench.report.grid import Box, Grid, Note, mark_best, number
 from bench.report.row import Row, Stat
 from bench.report.sheet import Reading, Sheet, fill, tracked_examples
-from bench.suites import PROFILES
-from bench.tables import load_table, table_names
+from bench.suites.suite import PROFILES
+from bench.tables.table import load_table, table_names
 
 _MEASURED, _ATTACKED, _PUBLISHED = "measured", "measured, paper's measure", "published"
 

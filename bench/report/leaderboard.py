@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bench.records.scores import GROUPS, ROBUST_AVG_COLUMNS, class_groups
 from bench.report import words
 from bench.report.board import WORST_CASE, Board, Place
 from bench.report.grid import MISSING, Box, Grid, Note, interval, mark_best, number
 from bench.report.row import Key, Row
 from bench.report.significance import LEVEL
-from bench.scores import GROUPS, ROBUST_AVG_COLUMNS, class_groups
 
 
 @dataclass(frozen=True)

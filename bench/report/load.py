@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 
+from bench._util.files import slug
 from bench.errors import BenchError
-from bench.files import slug
-from bench.record import Record, load_record, record_paths
+from bench.records.record import Record, load_record, record_paths
 from bench.report.grid import printable
 
 

@@ -4,16 +4,17 @@ import shutil
 import sys
 from pathlib import Path
 
+from bench._util.files import slug, write_atomically
 from bench.errors import BenchError
-from bench.files import slug, write_atomically
-from bench.record import load_record, record_paths
-from bench.report import sections, text
+from bench.records.record import load_record, record_paths
 from bench.report.board import make_boards
 from bench.report.comparison import sheet_grid
+from bench.report.formats import text
 from bench.report.grid import Section
+from bench.report.rendering import sections
 from bench.report.sheet import fill
-from bench.report.site import site_files
-from bench.tables import load_table, table_names
+from bench.report.site.pages import site_files
+from bench.tables.table import load_table, table_names
 
 GENERATED = ("suites", "tables", "site")
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from bench.hashing import digest, digest_arrays
-from bench.record import Credit, Record
-from bench.scores import score
+from bench._util.hashing import digest, digest_arrays
+from bench.records.record import Credit, Record
+from bench.records.scores import score
 from bench.settings import INCIDENTAL, TUNABLE
 
 Key = tuple[str, ...]

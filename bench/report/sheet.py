@@ -7,11 +7,11 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from bench.record import Record
+from bench.records.record import Record
 from bench.report.row import Row, Stat, group_rows, look_up
 from bench.settings import INCIDENTAL, TRACKING
-from bench.suites import PROFILES, load_suite
-from bench.tables import Entry, Spot, Table, load_table
+from bench.suites.suite import PROFILES, load_suite
+from bench.tables.table import Entry, Spot, Table, load_table
 
 _LAST_ROUNDS = 5
 

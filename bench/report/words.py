@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
 
-from bench.record import Credit, Record
+from bench.records.record import Credit, Record
 
 _COLUMNS = {
     "natural": "Natural",

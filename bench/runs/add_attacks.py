@@ -7,19 +7,19 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from bench.attack import AnyAttack, PairedAttack
+from bench._util.files import cache_folder
+from bench._util.hashing import digest
+from bench._util.progress import Progress
+from bench.core.attack import AnyAttack, PairedAttack
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
-from bench.evaluation.replay import environment_after, recorded_evaluator
-from bench.files import cache_folder
-from bench.hashing import digest
-from bench.progress import Progress
-from bench.record import Evaluation, Flag, Record, load_record
-from bench.registry import Plugin, Registry
+from bench.plugins.registry import Plugin, Registry
+from bench.records.record import Evaluation, Flag, Record, load_record
+from bench.records.scores import headline
+from bench.records.submission import inconsistencies, missing_attacks, portable, without_folders
+from bench.records.weights import download_weights, find_weights, is_run, weights_beside
+from bench.runs.replay import environment_after, recorded_evaluator
 from bench.runs.store import Store
-from bench.scores import headline
-from bench.submission import inconsistencies, missing_attacks, portable, without_folders
-from bench.weights import download_weights, find_weights, is_run, weights_beside
 
 
 def add_attacks(

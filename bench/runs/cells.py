@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bench.errors import unknown
-from bench.registry import Plugin, Registry
+from bench.plugins.registry import Plugin, Registry
 from bench.runs.plan import Job, plan
 from bench.settings import Settings
-from bench.tables import load_table
+from bench.tables.table import load_table
 
 
 def plan_table(

@@ -16,10 +16,10 @@ import torch
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 from distributed.core import Status
 
+from bench._util.progress import Progress
 from bench.errors import BenchError
-from bench.models.gpus import usable_gpus, why_no_gpu
-from bench.progress import Progress
 from bench.runs.environment import device_name
+from bench.runs.gpus import usable_gpus, why_no_gpu
 from bench.runs.plan import default_profile
 
 # Always named, since without a host Dask picks an interface that other machines can reach.

@@ -5,8 +5,8 @@ from math import prod
 
 import torch
 
-from bench.attack import AnyAttack, Attack
-from bench.data.examples import Source
+from bench.core.attack import AnyAttack, Attack
+from bench.core.examples import Source
 from bench.evaluation.evaluator import shard_range
 from bench.runs.outcome import Tally
 from bench.runs.preflight import Loader

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bench.errors import missing_extra
-from bench.record import Round
+from bench.records.record import Round
 
 _TAGS = {
     "loss": "train/loss",

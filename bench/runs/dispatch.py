@@ -15,9 +15,9 @@ from typing import Any
 from distributed import Client, Future, KilledWorker
 from distributed.client import ClosedClientError
 
+from bench._util.progress import Progress
 from bench.errors import BenchError
-from bench.progress import Progress
-from bench.record import Record
+from bench.records.record import Record
 from bench.runs.cluster import LocalWorkers, RemoteCluster
 from bench.runs.outcome import Fault, Outcome, Tally
 from bench.runs.plan import Job

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench.models.build import default_device
+from bench.runs.build import default_device
 
 _IMAGE_LIBRARIES = ("torchvision", "pyautoattack")
 _TEXT_LIBRARIES = ("transformers", "peft")

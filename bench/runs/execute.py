@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from bench.progress import Progress
+from bench._util.progress import Progress
 from bench.runs.curves import Curves
 from bench.runs.environment import device_name
 from bench.runs.outcome import Fault, Outcome, Tally

@@ -11,8 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bench.data.examples import Examples, Source
-from bench.data.export_file import (
+from bench._util.progress import Progress
+from bench.core.examples import Examples, Source
+from bench.data.split import make_split
+from bench.errors import BenchError
+from bench.images.data_sets import IMAGE_NAMES, IMAGE_SETS
+from bench.images.export_file import (
     DamagedExportError,
     Export,
     ExportedPart,
@@ -21,12 +25,8 @@ from bench.data.export_file import (
     read_export,
     write_export,
 )
-from bench.data.images import IMAGE_NAMES, IMAGE_SETS
-from bench.data.sources import load_source
-from bench.data.split import make_split
-from bench.errors import BenchError
-from bench.progress import Progress
 from bench.runs.plan import Job
+from bench.runs.sources import load_source
 from bench.settings import TUNABLE, Settings
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from bench._util.progress import Progress
 from bench.errors import BenchError
-from bench.models.gpus import usable_gpus, why_no_gpu
-from bench.progress import Progress
-from bench.registry import Plugin
+from bench.plugins.registry import Plugin
 from bench.runs.cores import MAX_WORKERS, choose_layout
 from bench.runs.curves import require_tensorboard
 from bench.runs.environment import device_name
 from bench.runs.execute import execute, run_here
+from bench.runs.gpus import usable_gpus, why_no_gpu
 from bench.runs.outcome import Outcome, Tally
 from bench.runs.plan import Job, default_profile, plan
 from bench.runs.preflight import Loader, preflight

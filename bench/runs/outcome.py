@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from bench._util.files import write_atomically
+from bench._util.progress import Progress
 from bench.errors import BenchError
-from bench.files import write_atomically
-from bench.plugins import describe
-from bench.progress import Progress
-from bench.record import Record
+from bench.plugins.files import describe
+from bench.records.record import Record
 from bench.runs.plan import Job
 from bench.runs.preflight import Planned
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import BenchError, unknown
-from bench.models.build import default_device
-from bench.registry import Plugin, Registry
+from bench.plugins.registry import Plugin, Registry
+from bench.runs.build import default_device
 from bench.settings import TUNABLE, Settings
-from bench.suites import Suite, load_suite
+from bench.suites.suite import Suite, load_suite
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.attack import PairedAttack
-from bench.data.examples import Source
-from bench.data.sources import load_source
+from bench._util.progress import Progress
+from bench.core.attack import PairedAttack
+from bench.core.examples import Source
 from bench.data.split import make_split
 from bench.errors import BenchError
-from bench.progress import Progress
-from bench.record import Record
+from bench.records.record import Record
 from bench.runs.plan import Job
 from bench.runs.run import Run
+from bench.runs.sources import load_source
 from bench.settings import EVALUATION_ONLY, INCIDENTAL, TUNABLE
 
 # The settings that act only once the data is loaded. A key missing here costs time, never correctness.

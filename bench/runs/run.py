@@ -12,28 +12,28 @@ from pathlib import Path
 
 import torch
 
-from bench.attack import AnyAttack, Attack, EditAttack
-from bench.code_hash import code_hash
-from bench.data.sources import load_source
+from bench._util.files import slug
+from bench._util.hashing import digest
+from bench._util.progress import Progress
+from bench._util.seeding import seeded
+from bench.core.attack import AnyAttack, Attack, EditAttack
+from bench.core.classifier import Classifier
 from bench.data.split import Split, make_split
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
 from bench.evaluation.judge import Judge, untouched
-from bench.federation import Federation
-from bench.files import slug
-from bench.hashing import digest
-from bench.models.build import build_model, check_model, default_device
-from bench.models.classifier import Classifier
-from bench.progress import Progress
-from bench.record import Checkpoint, Evaluation, Record, Round, Verdicts, protocol_hash
-from bench.registry import Registry
+from bench.plugins.code_hash import code_hash
+from bench.plugins.registry import Registry
+from bench.records.record import Checkpoint, Evaluation, Record, Round, Verdicts, protocol_hash
+from bench.records.scores import headline
+from bench.runs.build import build_model, check_model, default_device
 from bench.runs.plan import Job
+from bench.runs.sources import load_source
 from bench.runs.store import Store, Trained, Which
 from bench.runs.tracking import Measured, Tracker, measure
 from bench.runs.training import Training
-from bench.scores import headline
-from bench.seeding import seeded
 from bench.settings import EVALUATION_ONLY, Settings
+from bench.training.federation import Federation
 
 
 @dataclass(kw_only=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from bench.code_hash import with_local_imports
+from bench._util.files import write_atomically
+from bench._util.hashing import digest
 from bench.errors import BenchError
-from bench.files import write_atomically
-from bench.hashing import digest
-from bench.registry import Plugin
+from bench.plugins.code_hash import with_local_imports
+from bench.plugins.registry import Plugin
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import torch
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from bench.checkpoint import load_tensors, save_tensors
-from bench.defence import Server, Tensors
+from bench._util.files import PARTIAL, write_atomically
+from bench._util.hashing import digest, digest_file
+from bench._util.tensor_files import load_tensors, save_tensors
+from bench.core.classifier import Classifier
+from bench.core.defence import Server, Tensors
 from bench.errors import BenchError
-from bench.files import PARTIAL, write_atomically
-from bench.hashing import digest, digest_file
-from bench.models.classifier import Classifier
-from bench.record import NewerFormatError, Record, Round, load_record
+from bench.records.record import NewerFormatError, Record, Round, load_record
 
 _HISTORY = TypeAdapter(list[Round])
 

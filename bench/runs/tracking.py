@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bench.attack import Attack
-from bench.data.examples import Examples
+from bench._util.seeding import seeded
+from bench.core.attack import Attack
+from bench.core.classifier import Classifier
+from bench.core.examples import Examples
 from bench.data.split import Tracked
 from bench.evaluation.judge import Judge, untouched
-from bench.models.classifier import Classifier
-from bench.record import Round
-from bench.seeding import seeded
+from bench.records.record import Round
 from bench.settings import Settings
 
 _EXAMPLES_AT_ONCE = 200

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.defence import Server, Tensors
-from bench.federation import Federation
-from bench.progress import Progress
-from bench.record import Round
+from bench._util.progress import Progress
+from bench._util.seeding import seeded
+from bench.core.defence import Server, Tensors
+from bench.records.record import Round
 from bench.runs.environment import environment
 from bench.runs.store import Kept, State, Store, Trained, Which
 from bench.runs.tracking import Tracker, best_round
-from bench.seeding import seeded
+from bench.training.federation import Federation
 
 
 @dataclass

@@ -14,13 +14,13 @@ import torch
 from distributed import Reschedule, get_worker
 from filelock import Timeout
 
-from bench.attack import Attack, EditAttack
-from bench.code_hash import code_hash
+from bench._util.progress import Progress
+from bench.core.attack import Attack, EditAttack
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, shard_range
-from bench.plugins import unload
-from bench.progress import Progress
-from bench.record import Record
+from bench.plugins.code_hash import code_hash
+from bench.plugins.files import unload
+from bench.records.record import Record
 from bench.runs.curves import Curves
 from bench.runs.outcome import Fault
 from bench.runs.preflight import Loader, Planned

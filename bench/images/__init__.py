@@ -1,0 +1,1 @@
+"""The image modality: its data sets, its models and its defaults."""

@@ -1,0 +1,1 @@
+"""Reading other people's things: the Hub, tables, images, labels, modules and weights."""

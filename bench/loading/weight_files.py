@@ -1,0 +1,156 @@
+"""Loading a user's weights, without running pickled code."""
+
+import argparse
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from bench.errors import BenchError, unknown
+from bench.loading.pixels import Archive
+
+Weights = dict[str, Tensor]
+
+_WRAPPERS = ("module", "_orig_mod")
+_COUNTER = "num_batches_tracked"
+
+
+def load_weights(network: nn.Module, source: str) -> list[str]:
+    """`source` is FILE, or FILE:KEY for one of several models in it. Returns the names left unused."""
+    file, _, key = (source, "", "") if Path(source).exists() or ":" not in source else source.rpartition(":")
+    path, own = Path(file), network.state_dict()
+    if not path.is_file():
+        raise BenchError(f"There is no weights file {path}.")
+    stored = _plain(dict(_tensors(_read(path, list(own)))))
+    if key:
+        chosen = {
+            name.removeprefix(f"{key}."): each for name, each in stored.items() if name.startswith(f"{key}.")
+        }
+        if not chosen:
+            raise unknown(f"entry of {path}", key, {name.split(".")[0] for name in stored})
+        stored = chosen
+    if not stored:
+        raise BenchError(f"{path} holds no tensors. Save the model's state_dict().")
+
+    # The model may be the stored one inside a wrapper, such as Sequential(Normalize(...), net).
+    count = len(list(network.parameters()))
+    holders = [module for module in network.modules() if len(list(module.parameters())) == count]
+    for holder in holders[:1] if not count else holders:
+        if prefixes := _prefixes(holder.state_dict(), stored):
+            return _load(holder, stored, prefixes, path)
+    lacking = next((name for name in _plain(own) if name not in stored), "its weights")
+    raise BenchError(
+        f"{path} does not fit the model: it lacks {lacking}, and begins with {next(iter(stored))}."
+    )
+
+
+def _read(path: Path, names: list[str]) -> Any:
+    if path.suffix.lower() == ".npz":
+        return _read_arrays(Archive(path), names)
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        if is_safetensors:
+            return load_file(path)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                    raise ValueError(
+                        "it is TorchScript. Return torch.jit.load(FILE) from your function instead"
+                    )
+        # Training scripts keep their options and best accuracy beside the weights. These types are only data.
+        numbers = [type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int64)]
+        scalar: Any = np.float64(0).__reduce__()[0]
+        data_types: list[Any] = [argparse.Namespace, np.dtype, *numbers, scalar]
+        with torch.serialization.safe_globals([*data_types, (scalar, "numpy.core.multiarray.scalar")]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        found = f"holds a pickled object ({named[1]})" if named else "is damaged, or holds a pickled object"
+        raise BenchError(
+            f"{path} {found}. Loading that could run any code, so it is refused. Save the weights alone, "
+            "with torch.save(model.state_dict(), FILE) or safetensors."
+        ) from None
+    except Exception as error:  # Each format has its own types.
+        raise BenchError(f"Cannot read the weights in {path}: {error or type(error).__name__}.") from None
+
+
+def _read_arrays(archive: Archive, names: list[str]) -> Weights:
+    """Named arrays, or Flower's list of them in the order of the state dict."""
+    with np.load(archive.path, allow_pickle=False) as arrays:
+        try:
+            stored = {name: torch.from_numpy(arrays[name]) for name in archive.names}
+        except (ValueError, TypeError, zipfile.BadZipFile) as error:
+            raise BenchError(f"Cannot read the weights in {archive.path}: {error}.") from None
+    if stored.keys() != {f"arr_{index}" for index in range(len(stored))}:
+        return stored
+    if len(stored) != len(names):
+        raise BenchError(f"{archive.path} has {len(stored)} arrays, and the model has {len(names)} tensors.")
+    return {name: stored[f"arr_{index}"] for index, name in enumerate(names)}
+
+
+def _tensors(value: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield prefix.removesuffix("."), value
+    elif isinstance(value, Mapping) and depth < 5:
+        for key, each in value.items():
+            yield from _tensors(each, f"{prefix}{key}.", depth + 1)
+
+
+def _plain_name(name: str) -> str:
+    """The name without what DataParallel and torch.compile add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _plain(weights: Mapping[str, Tensor]) -> Weights:
+    return {_plain_name(name): tensor for name, tensor in weights.items()}
+
+
+def _prefixes(own: Mapping[str, Tensor], stored: Weights) -> list[str]:
+    """The prefixes under which `stored` has all of the model's tensors. Tied ones need only one name."""
+    aliases: dict[object, list[str]] = {}
+    for name, tensor in _plain(own).items():
+        if not name.endswith(_COUNTER):
+            aliases.setdefault((tensor.data_ptr() or name, tensor.shape), []).append(name)
+    first = next(iter(aliases.values()), [])
+    tried = dict.fromkeys(
+        key.removesuffix(name) for key in stored for name in first if f".{key}".endswith(f".{name}")
+    )
+    return [
+        prefix
+        for prefix in tried
+        if all(any(prefix + name in stored for name in names) for names in aliases.values())
+    ]
+
+
+def _load(holder: nn.Module, stored: Weights, prefixes: list[str], path: Path) -> list[str]:
+    own = holder.state_dict()
+    first, *others = (
+        {name: stored[key] for name in own if (key := prefix + _plain_name(name)) in stored}
+        for prefix in prefixes
+    )
+    for other in others:
+        if not all(torch.equal(tensor, other.get(name, tensor)) for name, tensor in first.items()):
+            choices = " or ".join(f"{path}:{prefix.removesuffix('.')}" for prefix in prefixes)
+            raise BenchError(f"{path} holds several models that fit. Choose one with --weights {choices}.")
+    for name, tensor in first.items():
+        if tensor.shape != own[name].shape and not name.endswith(_COUNTER):
+            raise BenchError(
+                f"{path} does not fit the model: {name} is {tuple(tensor.shape)} there, and "
+                f"{tuple(own[name].shape)} in the model."
+            )
+    used = {prefix + _plain_name(name) for prefix in prefixes for name in first}
+    unused = [name for name in stored if name not in used]
+    if surplus := [
+        name for name in unused if name.startswith(prefixes[0]) and "." in name[len(prefixes[0]) :]
+    ]:
+        raise BenchError(f"{path} does not fit the model, which has no place for {surplus[0]}.")
+    holder.load_state_dict(first, strict=False)
+    return [name for name in unused if not re.search("optim|schedul|scaler|callback|rng", name)]

@@ -1,1 +1,0 @@
-"""Models behind one interface, `Classifier`."""

@@ -1,0 +1,1 @@
+"""Finding, loading and identifying defences, attacks and users' model files."""

@@ -1,0 +1,172 @@
+"""The numbers that follow from an evaluation's verdicts. Nothing here imports torch."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from bench.records.record import Evaluation, Paired
+
+GROUPS = ("majority", "medium", "minority")
+# CIFAR100-LT has 31 classes above 150 training examples and 39 below 45; other data sets take its shares.
+_GROUP_ENDS = (0.31, 0.61, 1.0)
+ROBUST_AVG_COLUMNS = ("fgsm", "cw", "pgd-20", "aa")
+_BALANCED_RATIO = 1.2
+_CLUSTERS_FOR_A_VARIANCE = 20
+_Z = NormalDist().inv_cdf(0.975)
+
+Interval = tuple[float, float]
+
+
+class PairedScores(BaseModel):
+    n: int
+    accuracy: float
+    accuracy_interval: Interval
+    clean_right: int
+    """B_c: the rows whose clean original the model gets right."""
+    asr: float | None
+    asr_interval: Interval | None
+    by_kind: dict[str, "PairedScores"] = {}
+
+
+class Scores(BaseModel):
+    """Accuracies are fractions. A column is `natural`, an attack's name or `worst_case`."""
+
+    n: int
+    natural: float
+    attacks: dict[str, float]
+    """Right on the clean input and under the attack."""
+    worst_case: float | None
+    robust_avg: float | None
+    """The mean of FGSM, CW, PGD-20 and AutoAttack; None unless all four were run."""
+    attacked: dict[str, float]
+    """Right on the attacked input alone, as the fedEAT paper measures."""
+    asr: dict[str, float | None]
+    intervals: dict[str, Interval]
+    groups: dict[str, dict[str, float]]
+    group_intervals: dict[str, dict[str, Interval]]
+    per_class: dict[str, list[float | None]]
+    worst_class: dict[str, tuple[str, float]]
+    paired: dict[str, PairedScores]
+    flags: list[str]
+
+
+def wilson(successes: float, n: float) -> Interval:
+    """Wilson's 95% interval, which stays inside [0, 1] and is not empty at 0 or n."""
+    centre = (successes + _Z**2 / 2) / (n + _Z**2)
+    half = _Z * math.sqrt(successes * (n - successes) / n + _Z**2 / 4) / (n + _Z**2)
+    return (0.0 if successes == 0 else centre - half, 1.0 if successes == n else centre + half)
+
+
+def clustered_wilson(hits: NDArray[np.bool_], clusters: NDArray[np.int64]) -> Interval:
+    """Wilson's interval at the number of independent rows that would give the clusters' jackknife variance.
+
+    Where that variance cannot be estimated, the rows of a cluster are taken to agree.
+    """
+    _, members, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    n, count, share = len(hits), len(sizes), float(hits.mean())
+    effective = n**2 / float(np.square(sizes).sum())
+    if count >= _CLUSTERS_FOR_A_VARIANCE and 0 < share < 1:
+        without_each = (hits.sum() - np.bincount(members, hits)) / (n - sizes)
+        variance = (count - 1) * float(without_each.var())
+        effective = max(effective, n if variance == 0 else min(n, share * (1 - share) / variance))
+    return wilson(share * effective, effective)
+
+
+def class_groups(train_counts: Sequence[int] | None) -> dict[str, list[int]]:
+    """The classes of each group, from most training examples to fewest; empty for balanced training data."""
+    if not train_counts or max(train_counts) <= max(
+        _BALANCED_RATIO * min(train_counts), min(train_counts) + 1
+    ):
+        return {}
+    order = sorted(range(len(train_counts)), key=lambda label: -train_counts[label])
+    ends = [round(share * len(order)) for share in _GROUP_ENDS]
+    return {group: order[start:end] for group, start, end in zip(GROUPS, [0, *ends], ends, strict=False)}
+
+
+def columns(evaluation: Evaluation) -> dict[str, NDArray[np.bool_]]:
+    """The per-example verdicts behind each column."""
+    verdicts = {"natural": evaluation.clean} | {name: evaluation.robust(name) for name in evaluation.attacks}
+    worst = evaluation.worst_case()
+    return verdicts if worst is None else verdicts | {"worst_case": worst}
+
+
+def score(evaluation: Evaluation) -> Scores:
+    n, classes = len(evaluation.labels), len(evaluation.class_names)
+    totals = np.bincount(evaluation.labels, minlength=classes)
+    hits = {
+        column: np.bincount(evaluation.labels[right], minlength=classes)
+        for column, right in columns(evaluation).items()
+    }
+    right = {column: int(counts.sum()) for column, counts in hits.items()}
+    attacks = {name: right[name] / n for name in evaluation.attacks}
+    with np.errstate(invalid="ignore"):
+        per_class = {column: counts / totals for column, counts in hits.items()}
+
+    groups: dict[str, dict[str, float]] = {}
+    group_intervals: dict[str, dict[str, Interval]] = {}
+    for group, members in class_groups(evaluation.train_counts).items():
+        size = int(totals[members].sum())
+        in_group = {column: int(counts[members].sum()) for column, counts in hits.items()} if size else {}
+        groups[group] = {column: count / size for column, count in in_group.items()}
+        group_intervals[group] = {column: wilson(count, size) for column, count in in_group.items()}
+
+    has_average = attacks.keys() >= set(ROBUST_AVG_COLUMNS)
+    return Scores(
+        n=n,
+        natural=right["natural"] / n,
+        attacks=attacks,
+        worst_case=right["worst_case"] / n if "worst_case" in right else None,
+        robust_avg=fmean(attacks[name] for name in ROBUST_AVG_COLUMNS) if has_average else None,
+        attacked={
+            name: float(verdicts.right.mean())
+            for name, verdicts in evaluation.attacks.items()
+            if verdicts.misclassified_attacked
+        },
+        asr={name: 1 - right[name] / right["natural"] if right["natural"] else None for name in attacks},
+        intervals={column: wilson(count, n) for column, count in right.items()},
+        groups=groups,
+        group_intervals=group_intervals,
+        per_class={
+            column: [None if math.isnan(share) else share for share in shares.tolist()]
+            for column, shares in per_class.items()
+        },
+        worst_class={
+            column: (evaluation.class_names[int(np.nanargmin(shares))], float(np.nanmin(shares)))
+            for column, shares in per_class.items()
+        },
+        paired={name: _score_paired(paired) for name, paired in evaluation.paired.items()},
+        flags=[flag.name for flag in evaluation.flags],
+    )
+
+
+def headline(evaluation: Evaluation) -> dict[str, float]:
+    """The numbers that a record spells out."""
+    scores = score(evaluation)
+    numbers = {"natural": scores.natural, **scores.attacks}
+    numbers |= {name: paired.accuracy for name, paired in scores.paired.items()}
+    optional = {"worst_case": scores.worst_case, "robust_avg": scores.robust_avg}
+    optional |= {f"{name}_asr": paired.asr for name, paired in scores.paired.items()}
+    return numbers | {name: value for name, value in optional.items() if value is not None}
+
+
+def _score_paired(paired: Paired) -> PairedScores:
+    def over(rows: NDArray[np.bool_]) -> PairedScores:
+        eligible = rows & paired.has_original & paired.original_right
+        right, broken = paired.right[rows], ~paired.right[eligible]
+        return PairedScores(
+            n=len(right),
+            accuracy=float(right.mean()),
+            accuracy_interval=clustered_wilson(right, paired.sources[rows]),
+            clean_right=len(broken),
+            asr=float(broken.mean()) if len(broken) else None,
+            asr_interval=clustered_wilson(broken, paired.sources[eligible]) if len(broken) else None,
+        )
+
+    kinds = np.array(paired.kinds)
+    scores = over(np.ones(len(kinds), dtype=bool))
+    scores.by_kind = {kind: over(kinds == kind) for kind in sorted(set(paired.kinds))}
+    return scores

@@ -1,0 +1,233 @@
+"""A record's evaluation, set up again from its checkpoint, and the check of its verdicts against it."""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from bench._util.hashing import digest
+from bench._util.progress import Progress
+from bench._util.seeding import seeded
+from bench.core.attack import AnyAttack, Attack, EditAttack, PairedAttack
+from bench.core.classifier import Classifier
+from bench.data.sampling import Indices
+from bench.data.split import Split, make_split
+from bench.errors import BenchError
+from bench.evaluation.evaluator import Evaluator, outstanding
+from bench.evaluation.judge import Judge, untouched
+from bench.plugins.registry import Plugin, Registry
+from bench.records.record import Record
+from bench.records.weights import find_weights
+from bench.runs.build import build_model, check_model, default_device
+from bench.runs.environment import environment
+from bench.runs.sources import load_source
+
+_TRIES = 4
+_BEYOND_CHANCE = 0.25
+_ELSEWHERE_SHARE = 0.03
+_RAN_ELSEWHERE = " ran on"
+
+
+class UnavailableError(BenchError):
+    """This machine lacks a record's data or base model, which says nothing about the record."""
+
+
+@dataclass(frozen=True)
+class Replayed:
+    checks: list[str]
+    """A sentence on each thing that was checked or skipped."""
+    skipped: list[str]
+    """The attacks that cannot run here."""
+
+
+def recorded_split(record: Record, test_size: int | None = None) -> Split:
+    """The split that a record was made on, or with `test_size`, more or fewer of its test examples."""
+    with _needed_here():
+        source = load_source(record.settings)
+        split = make_split(source, record.settings, record.seed)
+    if split.data != record.data:
+        raise BenchError(f"The data '{record.settings.data}' here, or its split, is not the record's.")
+    if test_size is None:
+        return split
+    return make_split(source, record.settings.model_copy(update={"test_size": test_size}), record.seed)
+
+
+def recorded_model(record: Record, checkpoint: Path, split: Split) -> Classifier:
+    """`checkpoint` is a run's folder, a checkpoint's folder or the weights file."""
+    weights = find_weights(record, checkpoint)
+    with seeded(record.seed, "model"):
+        model = build_model(record.settings, split).to(default_device())
+    if weights.name == model.weights_file:
+        model.load(weights.parent)
+        return model
+    # A downloaded file may have any name, and a model reads only its own.
+    with TemporaryDirectory() as folder:
+        shutil.copyfile(weights, Path(folder, model.weights_file))
+        model.load(Path(folder))
+    return model
+
+
+@contextmanager
+def recorded_evaluator(
+    record: Record, checkpoint: Path, shards: Path | None = None, progress: Progress | None = None
+) -> Iterator[Evaluator]:
+    """The evaluator that made a record, once its data, weights and clean verdicts prove to be the record's."""
+    settings = record.settings
+    split = recorded_split(record)
+    if not np.array_equal(split.test.labels.numpy(), record.evaluation.labels):
+        raise BenchError("The record's labels are not those of the test examples.")
+    _check_model_code(record)
+    model = recorded_model(record, checkpoint, split)
+    examples = model.encode(split.test)
+    threat = model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
+    with untouched(model):
+        evaluator = Evaluator(
+            Judge(model, threat, examples, compile=settings.compile),
+            examples,
+            split.class_names,
+            settings,
+            record.seed,
+            shards,
+            progress=progress or Progress(),
+            known_from_gpu=not record.environment.get("device", "CPU").startswith("CPU"),
+        )
+        if contradicted := evaluator.adopt_clean(record.evaluation.clean):
+            raise BenchError(
+                f"On clean inputs, the checkpoint contradicts {contradicted} of the record's "
+                f"{len(examples)} verdicts."
+            )
+        yield evaluator
+
+
+def environment_after(record: Record, attacks: Sequence[str]) -> dict[str, str]:
+    """The record's environment once these attacks were added here. It names this machine if it is another."""
+    if _is_same_machine(record):
+        return record.environment
+    here = environment(record.settings.modality)
+    machine = f"{here['device']} with torch {here['torch']}"
+    return record.environment | {f"{name}{_RAN_ELSEWHERE}": machine for name in attacks}
+
+
+def replay(
+    record: Record, checkpoint: Path, sample: int, seed: int, plugins: Sequence[Plugin], progress: Progress
+) -> Replayed:
+    """Says what was checked, or raises a BenchError at the first contradiction."""
+    settings, claimed, registry = record.settings, record.evaluation, Registry(plugins)
+    with recorded_evaluator(record, checkpoint) as evaluator:
+        checks = [f"The checkpoint has the record's hash, and gives its {len(claimed.clean)} clean verdicts."]
+        skipped = []
+        attacks = {}
+        for name in (*claimed.attacks, *claimed.paired):
+            try:
+                attack = registry.attack(name)
+                attack.check(settings)
+            except BenchError as error:
+                checks.append(f"{name} was not checked. {error}")
+                skipped.append(name)
+                continue
+            progress.say(f"Running {name} again")
+            attacks[name] = attack
+            if isinstance(attack, PairedAttack) and name in claimed.paired:
+                checks.append(_check_paired(evaluator, record, name, attack))
+            elif isinstance(attack, Attack | EditAttack) and name in claimed.attacks:
+                checks.append(_check_attack(evaluator, record, name, attack, sample, seed))
+            else:
+                raise BenchError(f"its verdicts for {name} are of another kind of attack.")
+        checks.append(_check_audit(evaluator, record, attacks))
+        return Replayed(checks, skipped)
+
+
+@contextmanager
+def _needed_here() -> Iterator[None]:
+    try:
+        yield
+    except BenchError as error:
+        raise UnavailableError(str(error)) from error
+
+
+def _check_model_code(record: Record) -> None:
+    with _needed_here():
+        code = check_model(record.settings)
+    file, _, function = record.settings.model.partition(".py:")
+    if record.model_hash and digest(code, function) != record.model_hash:
+        raise BenchError(f"The model's code in {file}.py has changed since the record was made.")
+
+
+def _is_same_machine(record: Record) -> bool:
+    recorded = {key: value for key, value in record.environment.items() if not key.endswith(_RAN_ELSEWHERE)}
+    return recorded == environment(record.settings.modality)
+
+
+def _is_repeatable(record: Record, *attacks: str) -> bool:
+    """Whether this process computes what the record's did for these attacks, bit for bit."""
+    added_elsewhere = any(f"{name}{_RAN_ELSEWHERE}" in record.environment for name in attacks)
+    return default_device().type == "cpu" and _is_same_machine(record) and not added_elsewhere
+
+
+def _check_audit(evaluator: Evaluator, record: Record, attacks: dict[str, AnyAttack]) -> str:
+    claimed = record.evaluation
+    changed = outstanding(attacks, claimed)
+    again = evaluator.evaluate(
+        {name: each for name, each in attacks.items() if name not in changed}, known=claimed
+    )
+    found, recorded = ({*each.attacks, *(flag.name for flag in each.flags)} for each in (again, claimed))
+    if not (missing := ", ".join(sorted(found - recorded))):
+        return "The audit finds nothing that the record lacks."
+    if _is_repeatable(record, *claimed.attacks, *claimed.paired) and not changed:
+        raise BenchError(f"the audit calls for {missing}, which the record lacks.")
+    return f"Here, the audit also calls for {missing}."
+
+
+def _check_attack(
+    evaluator: Evaluator, record: Record, name: str, attack: Attack | EditAttack, sample: int, seed: int
+) -> str:
+    """Attacks start at random, so a verdict stands if any fresh try, or the run's own seed, gives it."""
+    claimed, rng = record.evaluation.robust(name), np.random.default_rng(seed)
+    robust, broken = (
+        rng.permutation(np.flatnonzero(record.evaluation.clean & side)) for side in (claimed, ~claimed)
+    )
+    robust = robust[: max(sample - len(broken), 3 * sample // 4)]
+    rows = doubted = np.sort(np.concatenate([robust, broken[: sample - len(robust)]]))
+    for attempt in range(_TRIES):
+        if len(doubted):
+            with seeded(seed, name, attempt):
+                doubted = doubted[_attack_again(evaluator, attack, doubted) != claimed[doubted]]
+
+    if len(doubted) <= _BEYOND_CHANCE * len(rows):
+        size = record.settings.shard_size
+        for index in np.unique(doubted // size).tolist():
+            right = evaluator.shard(name, attack, index).right
+            agreed = np.flatnonzero(right == claimed[index * size : (index + 1) * size]) + index * size
+            doubted = np.setdiff1d(doubted, agreed)
+    repeatable = _is_repeatable(record, name) and not outstanding({name: attack}, record.evaluation)
+    if len(doubted) > (0 if repeatable else math.ceil(_ELSEWHERE_SHARE * len(rows))):
+        raise BenchError(
+            f"the checkpoint contradicts {len(doubted)} of {len(rows)} sampled verdicts of {name} "
+            f"(--seed {seed})."
+        )
+    return f"{name} gives {len(rows) - len(doubted)} of {len(rows)} sampled verdicts again (--seed {seed})."
+
+
+def _attack_again(evaluator: Evaluator, attack: Attack | EditAttack, rows: Indices) -> Indices:
+    judge, examples, positions = evaluator.judge, evaluator.examples[rows], torch.from_numpy(rows)
+    clean = torch.ones(len(rows), dtype=torch.bool)
+    if isinstance(attack, EditAttack):
+        return judge.edit(attack, examples, clean, positions).right.astype(np.int64)
+    return judge.attack(attack, judge.model.batch(examples), clean, positions)[0].right.astype(np.int64)
+
+
+def _check_paired(evaluator: Evaluator, record: Record, name: str, attack: PairedAttack) -> str:
+    claimed = record.evaluation.paired[name]
+    again = evaluator.judge.paired(attack.load(record.settings, evaluator.class_names))
+    if again.data_hash != claimed.data_hash or not np.array_equal(again.has_original, claimed.has_original):
+        raise BenchError(f"the {name} examples here are not those of the record.")
+    wrong = int(((again.right != claimed.right) | (again.original_right != claimed.original_right)).sum())
+    if wrong > (0 if _is_repeatable(record, name) else _ELSEWHERE_SHARE * len(again.right)):
+        raise BenchError(f"the checkpoint contradicts {wrong} of the {len(again.right)} verdicts of {name}.")
+    return f"{name} gives {len(again.right) - wrong} of its {len(again.right)} verdicts again."

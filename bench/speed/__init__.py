@@ -1,0 +1,1 @@
+"""Faster forms of a model, which compute the same function."""

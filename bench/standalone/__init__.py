@@ -1,0 +1,1 @@
+"""`bench eval`: attacking one model, outside any run."""

@@ -1,0 +1,1 @@
+"""The text modality: its data sets, its models and its defaults."""

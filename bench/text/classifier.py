@@ -1,0 +1,208 @@
+"""A Hugging Face sequence classifier, opened up at its token embeddings and at its last linear layer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from bench.core.classifier import Classifier, eval_mode
+from bench.core.examples import Examples
+from bench.core.threat import Threat
+from bench.errors import BenchError
+from bench.text.padding import Packing, length_groups
+
+_PROBE = [("A short text.",), ("This one is longer, so that the other has to be padded.",)]
+_TOKENISED_AT_ONCE = 1024
+
+
+class TextClassifier(Classifier):
+    """The mask is 0 at padding, and 1 plus the segment at tokens. `network` is never changed."""
+
+    def __init__(self, network: Any, tokenizer: Any, max_length: int, order: list[int] | None = None) -> None:
+        """`order` lists the network's outputs in the order of the data's classes."""
+        super().__init__()
+        self.network, self.tokenizer, self.max_length, self.order = network, tokenizer, max_length, order
+        self.packed = False
+        self._head_name, self._per_token = self._find_head()
+        self._expected = self._logits_of_ids()
+        self.check_against_ids()
+
+    @property
+    def transformer(self) -> Any:
+        """The transformers model, inside its peft wrapper if it has one."""
+        return self.network.get_base_model() if hasattr(self.network, "get_base_model") else self.network
+
+    @property
+    def head(self) -> nn.Module:  # type: ignore[override]
+        head: nn.Module = self.network.get_submodule(self._head_name)
+        return head
+
+    @property
+    def device(self) -> torch.device:
+        return self._table.device
+
+    def encode(self, examples: Examples) -> Examples:
+        if examples.texts is None:
+            raise BenchError("A text model needs texts, and these examples have none.")
+        rows = [
+            row
+            for start in range(0, len(examples), _TOKENISED_AT_ONCE)
+            for row in self._tokenise(examples.texts[start : start + _TOKENISED_AT_ONCE])
+        ]
+        ids, mask = pad_sequence(rows, batch_first=True).unbind(2)
+        return Examples(ids.contiguous(), examples.labels, mask.to(torch.uint8), examples.texts)
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        return nn.functional.embedding(inputs, self._table).float()
+
+    def features(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        mask = x.new_ones(x.shape[:2], dtype=torch.uint8) if mask is None else mask
+        features = self._packed(x, mask) if self.packed else self._grouped(x, mask)
+        return features.to(next(self.head.parameters()).dtype)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        logits = super().forward(x, mask).float()
+        return logits if self.order is None else logits[:, self.order]
+
+    def threat(self, norm: str, eps: float, unit: str = "absolute") -> Threat:
+        return Threat(norm, eps * self._typical(norm) if unit == "rms" else eps, per_token=True)
+
+    def facts(self, threat: Threat) -> dict[str, Any]:
+        return super().facts(threat) | {
+            "architecture": self.transformer.config.model_type,
+            "embedding_rms": self.embedding_rms,
+            "eps_absolute": threat.eps,
+            "eps_rms": threat.eps / self._typical(threat.norm),
+        }
+
+    @cached_property
+    def embedding_rms(self) -> float:
+        table = self._table.detach()
+        return math.sqrt(
+            sum(float(part.double().square().sum()) for part in table.split(4096)) / table.numel()
+        )
+
+    def check_against_ids(self) -> None:
+        """Refuses a model whose logits through `embed` and `features` are not those of its token ids."""
+        batch = self.batch(self.encode(Examples.from_texts(_PROBE, [0, 0])))
+        with torch.no_grad(), eval_mode(self):
+            features = self.features(batch.x, batch.mask)
+            error = (self.head(features).float() - self._expected).abs().max()
+            typical = (
+                next(self.head.parameters()).float().norm(dim=1).max()
+                * features.float().square().mean().sqrt()
+            )
+        tolerance = 1e-3 if self._table.dtype.itemsize > 2 else 0.2
+        if error > tolerance * typical:
+            raise self._unsupported("its logits from token embeddings differ from those from token ids")
+
+    @property
+    def _table(self) -> Tensor:
+        table: Tensor = self.transformer.get_input_embeddings().weight
+        return table
+
+    def _typical(self, norm: str) -> float:
+        """The RMS of one value of the token table or, for L2, of one token's length."""
+        return self.embedding_rms * (math.sqrt(self._table.shape[1]) if norm == "l2" else 1)
+
+    def _tokenise(self, texts: Sequence[tuple[str, ...]]) -> Iterator[Tensor]:
+        """For each text, a row per token: its id and its value in the mask."""
+        if {len(text) for text in texts} not in ({1}, {2}):
+            raise BenchError("Each example must be one text, or each a pair of texts.")
+        tokenizer, config = self.tokenizer, self.transformer.config
+        encoded = tokenizer(*map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length)
+        has_segments = "token_type_ids" in encoded and getattr(config, "type_vocab_size", 0) > 1
+        for index, ids in enumerate(encoded["input_ids"]):
+            # A decoder's own head reads the last token that is not its pad token, which may be its EOS.
+            while self._per_token and len(ids) > 1 and ids[-1] == getattr(config, "pad_token_id", None):
+                ids = ids[:-1]
+            ids = ids or [tokenizer.eos_token_id or 0]
+            segments = encoded["token_type_ids"][index] if has_segments else [0] * len(ids)
+            yield torch.tensor([ids, [1 + segment for segment in segments]], dtype=torch.int32).T
+
+    def _packed(self, x: Tensor, mask: Tensor) -> Tensor:
+        real = mask != 0
+        lengths, places = real.sum(1), real.flatten().nonzero()[:, 0]
+        packing = Packing.of(lengths)
+        # RoBERTa counts positions from its padding id.
+        first = getattr(getattr(self.transformer.base_model, "embeddings", None), "padding_idx", -1) + 1
+        tokens = x.flatten(0, 1).index_select(0, places)
+        positions = real.cumsum(1)[real] - 1 + first
+        output = self._run(tokens[None], mask[real][None], position_ids=positions[None], packing=packing)
+        return output[0, packing.starts + lengths - 1] if self._per_token else output
+
+    def _grouped(self, x: Tensor, mask: Tensor) -> Tensor:
+        lengths = (mask != 0).sum(1)
+        # Padding goes to the right, where it shifts no token's position.
+        columns = (mask == 0).argsort(dim=1, stable=True)
+        groups, parts = length_groups(lengths), []
+        for rows in groups:
+            where = rows[:, None], columns[rows, : int(lengths[rows[0]])]
+            output = self._run(x[where], mask[where], attention_mask=(mask[where] != 0).long())
+            parts.append(output[range(len(rows)), lengths[rows] - 1] if self._per_token else output)
+        return torch.cat(parts)[torch.cat(groups).argsort()]
+
+    def _run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
+        """The head's input: for every token if the head scores each, as a decoder's does."""
+        model, dtype = self.transformer, self._table.dtype
+        # Gemma's factor √width is in its embedding module in some versions, and after it in others.
+        scale = getattr(model.get_input_embeddings(), "embed_scale", None)
+        arguments["inputs_embeds"] = (
+            x.to(dtype) if scale is None else x.to(dtype) * torch.as_tensor(scale).to(dtype)
+        )
+        if getattr(model.config, "type_vocab_size", 0) > 1:
+            arguments["token_type_ids"] = (mask.long() - 1).clamp_min(0)
+        if self._per_token:
+            hidden: Tensor = model.base_model(**arguments, use_cache=False)[0]
+            return hidden
+        seen: list[Tensor] = []
+        with _watching([self.head], lambda _, features: seen.append(features)):
+            model(**arguments)
+        return seen[-1]
+
+    def _find_head(self) -> tuple[str, bool]:
+        """The name of the last linear layer to run, and whether it scores every token."""
+        if self.transformer.config.is_encoder_decoder:
+            raise self._unsupported("it is an encoder-decoder")
+        names: dict[nn.Module, str] = {
+            module: name for name, module in self.network.named_modules() if isinstance(module, nn.Linear)
+        }
+        calls: list[tuple[str, bool]] = []
+        with _watching(
+            list(names), lambda module, features: calls.append((names[module], features.ndim == 3))
+        ):
+            self._call_on_ids(torch.tensor(self.tokenizer(_PROBE[0][0])["input_ids"]))
+        return calls[-1]
+
+    def _logits_of_ids(self) -> Tensor:
+        return torch.cat([self._call_on_ids(row[:, 0]) for row in self._tokenise(_PROBE)])
+
+    def _call_on_ids(self, ids: Tensor) -> Tensor:
+        ids = ids[None].long().to(self.device)
+        with torch.no_grad(), eval_mode(self):
+            logits: Tensor = self.network(input_ids=ids, attention_mask=torch.ones_like(ids))[0]
+        return logits.float()
+
+    def _unsupported(self, reason: str) -> BenchError:
+        return BenchError(
+            f"{type(self.transformer).__name__} cannot be attacked through its token embeddings: {reason}. "
+            "Use an encoder or a decoder whose last layer is linear."
+        )
+
+
+@contextmanager
+def _watching(modules: Sequence[nn.Module], see: Callable[[nn.Module, Tensor], None]) -> Iterator[None]:
+    """Shows `see` each module's input as it runs."""
+    hooks = [
+        module.register_forward_pre_hook(lambda each, inputs: see(each, inputs[0])) for module in modules
+    ]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,1 @@
+"""One client's step, and the rounds."""
