@@ -1,5 +1,6 @@
 """How a command without --workers uses the CPU. Small image models gain little from a second thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -8,8 +9,7 @@ import torch
 from bench.core.attack import AnyAttack, Attack
 from bench.core.examples import Source
 from bench.evaluation.evaluator import shard_range
-from bench.runs.outcome import Tally
-from bench.runs.preflight import Loader
+from bench.runs.preflight import Loader, Planned
 from bench.runs.run import Run
 
 MAX_WORKERS = 256
@@ -42,16 +42,17 @@ class _Cost:
     memory: int
 
 
-def choose_layout(tally: Tally, loader: Loader) -> Layout:
+def choose_layout(planned: Sequence[Planned], loader: Loader) -> Layout:
     """A worker for each core. If there are fewer trainings, or memory for fewer, they share the spare cores.
 
     Sums round differently with another number of threads, so that number follows from the whole command.
     What is left to do decides only how many workers start, and a resumed command ends on the same numbers.
     """
     alone = Layout(1, torch.get_num_threads())
-    trainings = len({each.folder for each in tally.planned})
-    jobs = [each.job for each in tally.planned]
-    if not tally.open or min(trainings, alone.threads) < 2:
+    trainings = len({each.folder for each in planned})
+    jobs = [each.job for each in planned]
+    unfinished = [index for index, each in enumerate(planned) if not each.record]
+    if not unfinished or min(trainings, alone.threads) < 2:
         return alone
     if any(job.settings.modality != "image" or job.profile == "smoke" for job in jobs):
         return alone
@@ -69,7 +70,7 @@ def choose_layout(tally: Tally, loader: Loader) -> Layout:
     if places < 2:
         return alone
 
-    left = [costs[index] for index in tally.open]
+    left = [costs[index] for index in unfinished]
     workers = min(places, sum(cost.shards for cost in left), free_memory // memory_each)
     if sum(cost.seconds_left for cost in left) < _SECONDS_WORTH_WORKERS:
         workers = 1

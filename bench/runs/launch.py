@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,14 @@ import torch
 from bench._util.progress import Progress
 from bench.errors import BenchError
 from bench.plugins.registry import Plugin
-from bench.runs.cores import MAX_WORKERS, choose_layout
+from bench.runs.cores import MAX_WORKERS, Layout, choose_layout
 from bench.runs.curves import require_tensorboard
 from bench.runs.environment import device_name
-from bench.runs.execute import execute, run_here
 from bench.runs.gpus import usable_gpus, why_no_gpu
-from bench.runs.outcome import Outcome, Tally
+from bench.runs.outcome import Outcome
 from bench.runs.plan import Job, default_profile, plan
 from bench.runs.preflight import Loader, preflight
-from bench.runs.shipping import Shipment
+from bench.runs.scheduler import Here
 
 
 def launch(
@@ -50,32 +50,26 @@ def launch(
     def jobs_for(default: str) -> list[Job]:
         if profile is None and default == "small":
             progress.say("Without a GPU, the profile is `small`: a lighter model than the paper's.")
-        options: dict[str, Any] = {
-            "methods": methods,
-            "seeds": seeds,
-            "attacks": attacks,
-            "overrides": overrides,
-            "plugins": plugins,
-        }
         if table is None:
-            return plan(suite or "", default, **options)
-        from bench.runs.cells import plan_table
+            planner = partial(plan, suite or "", default)
+        else:
+            from bench.runs.cells import plan_table
 
-        return plan_table(table, default, suite=suite, **options)
+            planner = partial(plan_table, table, default, suite=suite)
+        return planner(methods=methods, seeds=seeds, attacks=attacks, overrides=overrides, plugins=plugins)
 
     if cluster is None and workers is None:
-        workers = usable_gpus()
-        if not workers:
-            return _on_the_cpu(jobs_for(profile or default_profile()), runs, progress, tensorboard)
-    if cluster is None and workers == 1:
-        return execute(jobs_for(profile or default_profile()), runs, progress, tensorboard=tensorboard)
+        workers = usable_gpus() or None
+    if cluster is None and workers in (None, 1):
+        jobs = jobs_for(profile or default_profile())
+        return execute(jobs, runs, progress, tensorboard=tensorboard, use_cores=workers is None)
     from bench.runs.cluster import LocalWorkers, RemoteCluster
-    from bench.runs.dispatch import dispatch
+    from bench.runs.on_dask import OnDask
 
     pool = LocalWorkers(workers or 1) if cluster is None else RemoteCluster(cluster, progress)
-    return dispatch(
-        jobs_for(profile or pool.default_profile()), runs, progress, pool, tensorboard=tensorboard
-    )
+    jobs = jobs_for(profile or pool.default_profile())
+    planned = preflight(jobs, Loader(runs, progress), pool.where)
+    return OnDask(planned, runs, progress, tensorboard).run_on(pool)
 
 
 def _check_workers(workers: int | None, cluster: str | None) -> None:
@@ -85,26 +79,27 @@ def _check_workers(workers: int | None, cluster: str | None) -> None:
         raise BenchError(f"--workers must be between 1 and {MAX_WORKERS}, but is {workers}.")
 
 
-def _on_the_cpu(jobs: Sequence[Job], runs: Path, progress: Progress, tensorboard: bool) -> Outcome:
-    """On workers if they repay their start, and otherwise in this process."""
+def execute(
+    jobs: Sequence[Job], runs: Path, progress: Progress, *, tensorboard: bool = False, use_cores: bool = False
+) -> Outcome:
+    """In this process or, with `use_cores`, on workers if they repay their start."""
     loader = Loader(runs, progress)
-    tally = Tally(preflight(jobs, loader, device_name()), progress, redo=tensorboard)
-    layout = choose_layout(tally, loader)
+    planned = preflight(jobs, loader, device_name())
+    layout = choose_layout(planned, loader) if use_cores else Layout(1, torch.get_num_threads())
     if layout.workers > 1:
         from bench.runs.cluster import CannotStartError, LocalWorkers
-        from bench.runs.dispatch import run_on_workers
+        from bench.runs.on_dask import OnDask
 
         progress.say(
             f"Starting {layout.workers} workers of {layout.threads} thread{'s' * (layout.threads > 1)} each."
         )
-        shipment = Shipment.of([plugin for job in jobs for plugin in job.plugins])
         pool = LocalWorkers(layout.workers, layout.threads)
         try:
-            return run_on_workers(tally, shipment, runs, pool, tensorboard=tensorboard)
+            return OnDask(planned, runs, progress, tensorboard).run_on(pool)
         except CannotStartError as error:
             progress.warn(f"{error}\nThe runs take turns in this process.")
     with _threads_set(layout.threads):
-        return run_here(tally, loader, tensorboard=tensorboard)
+        return Here(planned, loader, tensorboard).run()
 
 
 @contextmanager

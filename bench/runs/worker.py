@@ -1,74 +1,40 @@
-"""What a Dask worker does. Results go to the shared runs folder, so a task may be repeated at any time."""
+"""What a Dask worker does around a task."""
 
 import gc
 import multiprocessing
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import torch
 from distributed import Reschedule, get_worker
-from filelock import Timeout
 
 from bench._util.progress import Progress
-from bench.core.attack import Attack, EditAttack
 from bench.errors import BenchError
-from bench.evaluation.evaluator import Evaluator, shard_range
-from bench.plugins.code_hash import code_hash
 from bench.plugins.files import unload
-from bench.records.record import Record
-from bench.runs.curves import Curves
-from bench.runs.outcome import Fault
 from bench.runs.preflight import Loader, Planned
 from bench.runs.run import Run
 from bench.runs.shipping import Shipment
-from bench.runs.store import Trained
+from bench.runs.tasks import Performer, Result, Task
 
 _TURN_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Command:
-    """What all the tasks of one `bench run` share."""
+    """What all the tasks of one `bench run` share. It is made on the client."""
 
-    name: str
-    """Unique, and the topic of its events."""
     runs: Path
     """Absolute."""
-    directory: Path
-    """The client's working directory."""
-    data: str | None
-    """The client's BENCH_DATA."""
     shipment: Shipment
-
-
-@dataclass(frozen=True)
-class Task:
-    index: int
-    planned: Planned
-    step: Literal["train", "shard", "finish"]
-    attack: str = ""
-    shard: int = 0
-    tensorboard: bool = False
-
-
-@dataclass(frozen=True)
-class Shards:
-    """What a trained run has left to evaluate."""
-
-    attacks: list[str]
-    indices: range
-
-
-class Busy:
-    """Another process holds the task's lock."""
-
-
-Result = Shards | Record | Busy | Fault | None
+    directory: Path = field(default_factory=Path.cwd)
+    data: str | None = field(default_factory=lambda: os.environ.get("BENCH_DATA"))
+    name: str = field(default_factory=lambda: f"bench-{uuid.uuid4().hex}")
+    """Unique, and the topic of its events."""
 
 
 class _AbandonedError(Exception):
@@ -94,50 +60,27 @@ class _Reporter(Progress):
 
     @contextmanager
     def task(self, description: str, total: int, completed: int = 0) -> Iterator[Callable[[int], None]]:
-        def advance(amount: int) -> None:
-            nonlocal completed
-            completed += amount
-            self.send(kind="bar", description=description, total=total, done=completed, step=amount)
-
-        advance(0)
-        yield advance
+        self.send(kind="bar", description=description, total=total, done=completed)
+        yield lambda amount: self.send(kind="step", description=description, amount=amount)
 
 
-class _Session:
-    """One command's state on this worker. It keeps the last data set and model for the next task."""
+class _Session(Performer):
+    """One command's state on this worker."""
+
+    shares_shards = True
 
     def __init__(self, command: Command) -> None:
-        self.command, self.reporter = command, _Reporter(command.name)
-        self._loader = Loader(command.runs, self.reporter)
+        self.command = command
+        self._reporter = _Reporter(command.name)
         self._files: dict[Path, Path] | None = None
-        self._index: int | None = None
-        self._run: Run | None = None
-        self._trained: Trained | None = None
-        self._evaluator: Evaluator | None = None
-        self._evaluating = ExitStack()
+        super().__init__(Loader(command.runs, self._reporter))
 
-    def perform(self, task: Task) -> Result:
-        if task.step != "shard" or task.index != self._index:
-            self.forget()
-        run = self._run = self._run or self._open(task.planned)
-        self._index = task.index
-        if task.step == "shard":
-            self._shard(run, task.attack, task.shard)
-            return None
-        trained = run.train(Curves(run.store.folder) if task.tensorboard else None)
-        self.forget()
-        if task.step == "finish":
-            return run.finish(trained)
-        sharded = [
-            name for name, each in run.outstanding(trained).items() if isinstance(each, Attack | EditAttack)
-        ]
-        return Shards(sharded, shard_range(len(run.split.test), run.job.settings))
+    def attempt(self, task: Task, wait: bool) -> Result:
+        self._reporter.send(kind="started")
+        with _as_on_client(self.command):
+            return super().attempt(task, wait)
 
-    def forget(self) -> None:
-        self._evaluating.close()
-        self._index = self._run = self._trained = self._evaluator = None
-
-    def _open(self, planned: Planned) -> Run:
+    def open(self, planned: Planned, wait: bool) -> Run:
         here = f"The worker {get_worker().address}"
         if not (self.command.runs / planned.folder.parent.name / planned.folder.name).is_dir():
             raise BenchError(f"{here} cannot see {self.command.runs}. A cluster must share the runs folder.")
@@ -146,23 +89,10 @@ class _Session:
             unload()
             self._files = files
         plugins = tuple(files[each] if isinstance(each, Path) else each for each in planned.job.plugins)
-        run = self._loader.run(replace(planned.job, plugins=plugins))
+        run = super().open(replace(planned, job=replace(planned.job, plugins=plugins)), wait)
         if run.identity != planned.identity:
             raise BenchError(f"{here} has other data, or other code, than the machine that started the run.")
         return run
-
-    def _shard(self, run: Run, name: str, index: int) -> None:
-        attack = run.attacks[name]
-        trained = self._trained = self._trained or run.train()
-        assert isinstance(attack, Attack | EditAttack)
-        shards = run.store.shards(run.protocol, trained.weights_hash)
-        # In this order, because a shard's file is removed only once the record holds its verdicts.
-        if run.store.has_shard(shards, name, code_hash(type(attack)), index) or name not in run.outstanding(
-            trained
-        ):
-            return
-        self._evaluator = self._evaluator or self._evaluating.enter_context(run.evaluator(trained))
-        self._evaluator.shard(name, attack, index)
 
 
 _turn = threading.Lock()
@@ -179,15 +109,7 @@ def perform(command: Command, task: Task) -> Result:
             # Dask's way of starting processes is inherited, and would keep a plug-in's DataLoader from forking.
             multiprocessing.set_start_method(None, force=True)
             _session = _Session(command)
-        try:
-            _session.reporter.send(kind="started")
-            with _as_on_client(command):
-                return _session.perform(task)
-        except Timeout:
-            return Busy()
-        except (Exception, SystemExit) as error:
-            _session.forget()
-            return Fault.of(error)
+        return _session.perform(task)
     finally:
         _turn.release()
 

@@ -31,9 +31,10 @@ from processes import (
 from bench._util.progress import Progress
 from bench.plugins.files import unload
 from bench.runs.cluster import RemoteCluster
-from bench.runs.dispatch import dispatch
-from bench.runs.execute import execute
+from bench.runs.launch import execute
+from bench.runs.on_dask import OnDask
 from bench.runs.plan import plan
+from bench.runs.preflight import Loader, preflight
 
 
 def test_one_evaluation_spreads_over_the_workers(processes, tmp_path, expected):
@@ -62,7 +63,8 @@ def test_runs_that_share_a_training_on_a_cluster(processes, tmp_path, monkeypatc
         )
     ]
     pool = RemoteCluster(cluster(processes)[0][1], Progress())
-    outcome = dispatch(jobs, Path("runs"), Progress(), pool)
+    planned = preflight(jobs, Loader(Path("runs"), Progress()), pool.where)
+    outcome = OnDask(planned, Path("runs"), Progress(), tensorboard=False).run_on(pool)
     assert [record.settings.attack_eps for record in outcome.records] == [0.01, 0.02, 0.03]
     assert [failure.job for failure in outcome.failures] == jobs[1::2]
     assert len(steps(tmp_path)) == 1 + ROUNDS + 3 * SHARDS

@@ -14,7 +14,6 @@ import bench
 from bench._util.progress import Progress
 from bench.runs import cluster, cores
 from bench.runs.cores import Layout, choose_layout
-from bench.runs.outcome import Tally
 from bench.runs.plan import plan
 from bench.runs.preflight import Loader, preflight
 
@@ -41,7 +40,7 @@ def layout_of(profile="small", **options):
     """Of digits-lt, which has four methods unless `options` names others."""
     loader = Loader(Path("runs"), Progress())
     planned = preflight(plan("digits-lt", profile, **options), loader, "")
-    return choose_layout(Tally(planned, Progress()), loader)
+    return choose_layout(planned, loader)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +75,7 @@ def test_language_models_keep_to_one_process(machine):
     planned = preflight(plan("digits-lt", "small", overrides=LONG), loader, "")
     texts = [replace(each, job=job) for each, job in zip(planned, plan("agnews", "small"), strict=False)]
     assert len(texts) > 1
-    assert choose_layout(Tally(texts, Progress()), loader) == Layout(1, 4)
+    assert choose_layout(texts, loader) == Layout(1, 4)
 
 
 def test_the_real_machine_is_read():

@@ -36,7 +36,7 @@ SERVER = {"host": "127.0.0.1", "port": 0, "dashboard": False, "dashboard_address
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        *("bench.cli", "bench.report.rendering", "bench.runs.launch", "bench.runs.dispatch"),
+        *("bench.cli", "bench.report.rendering", "bench.runs.launch", "bench.runs.on_dask"),
         *("bench.trainers.fedcart", "bench.attacks.autoattack", "sklearn.datasets", "torch._dynamo"),
     ]
 )
