@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bench.core.classifier import Classifier
 from bench.errors import BenchError
+from bench.speed.crop import crop_input
 from bench.speed.pooled import PoolingSequential
 from bench.speed.stem import StemConv2d
 from bench.speed.winograd import use_winograd
@@ -55,21 +56,16 @@ def resnet18(shape: Shape, classes: int) -> Classifier:
     return ImageClassifier(nn.Sequential(Centre(), body), shape, classes)
 
 
-class _WithoutUnreadEdge(PoolingSequential):
-    """Two unpadded convolutions, each pooled, round down: the last rows and columns never reach the output."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        height, width = input.shape[2], input.shape[3]
-        return super().forward(input[:, :, : height - (height - 6) % 4, : width - (width - 6) % 4])
-
-
 def calfat_cnn(shape: Shape, classes: int) -> Classifier:
     """CalFAT's CNN. Pooling before ReLU computes the same function, with a quarter of the ReLU's work."""
-    body = _WithoutUnreadEdge(
+    body = PoolingSequential(
         *(StemConv2d(shape[0], 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(128, 128, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.Conv2d(128, 128, 3), nn.ReLU(inplace=True), nn.Flatten()),
     )
+    # Two unpadded convolutions, each pooled, read 6 pixels and a multiple of 4.
+    read = tuple(side - (side - 6) % 4 for side in shape[1:])
+    crop_input(body, tuple(shape[1:]), read)
     return ImageClassifier(body, shape, classes)
 
 

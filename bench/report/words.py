@@ -39,10 +39,17 @@ def model_name(record: Record) -> str:
     return path.name if path.root else record.settings.model
 
 
+def radius_text(eps: float) -> str:
+    """As people write it: 8/255, but 0.2 and not 51/255."""
+    levels = round(eps * 255)
+    is_decimal = levels % 51 == 0
+    return f"{levels}/255" if eps == levels / 255 and not is_decimal else f"{eps:g}"
+
+
 def threat(record: Record) -> str:
-    settings, eps = record.settings, record.settings.evaluation_eps
-    in_levels = settings.modality == "image" and 0 < eps < 1 and round(eps * 255) / 255 == eps
-    radius = f"{round(eps * 255)}/255" if in_levels else f"{eps:g}"
+    settings = record.settings
+    eps = settings.evaluation_eps
+    radius = radius_text(eps) if settings.modality == "image" else f"{eps:g}"
     unit = " × the embedding RMS" if settings.eps_unit == "rms" else ""
     return f"{'L∞' if settings.norm == 'linf' else 'L2'} ε = {radius}{unit}"
 

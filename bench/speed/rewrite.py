@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from bench.core.examples import Batch
 from bench.speed.agreement import Response
+from bench.speed.crop import crop_input
 from bench.speed.pooled import PooledConvolution, halves, suits_pooling
 from bench.speed.stem import StemConv2d, is_stem
 from bench.speed.winograd import WinogradConv2d, use_winograd
@@ -33,16 +34,6 @@ class _ChannelsLast(nn.Module):
         return logits
 
 
-class _Cropped(nn.Module):
-    def __init__(self, model: nn.Module, height: int, width: int) -> None:
-        super().__init__()
-        self.model, self.height, self.width = model, height, width
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        logits: Tensor = self.model(x[:, :, : self.height, : self.width], mask)
-        return logits
-
-
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return isinstance(m, StemConv2d | WinogradConv2d) or super().is_leaf_module(m, module_qualified_name)
@@ -58,22 +49,21 @@ def rewritten(model: nn.Module, probe: Batch) -> nn.Module | None:
         with suppress(Exception):
             candidate: nn.Module = rewrite(copy.deepcopy(model))
             if Response.of(candidate, probe).matches(expected):
-                return _without_unread_edge(candidate, model, probe, expected)
+                _crop_unread_edge(candidate, model, probe, expected)
+                return candidate
     return None
 
 
-def _without_unread_edge(faster: nn.Module, model: nn.Module, probe: Batch, expected: Response) -> nn.Module:
-    """Pooling rounds down, so many models compute features of last rows and columns that they then drop."""
-    with suppress(Exception):
+def _crop_unread_edge(faster: nn.Module, model: nn.Module, probe: Batch, expected: Response) -> None:
+    with suppress(Exception), ExitStack() as undo:
         height, width = (expected.gradient.abs().sum((0, 1)).nonzero().amax(0) + 1).tolist()
         if (height, width) != probe.x.shape[2:]:
             # A zero gradient may be chance. A NaN that changes nothing is not.
             poisoned = torch.full_like(probe.x, torch.nan)
             poisoned[:, :, :height, :width] = probe.x[:, :, :height, :width]
-            cropped = _Cropped(faster, height, width)
-            if model(poisoned, None).isfinite().all() and Response.of(cropped, probe).matches(expected):
-                return cropped
-    return faster
+            undo.enter_context(crop_input(faster, probe.x.shape[2:], (height, width)))
+            if model(poisoned, None).isfinite().all() and Response.of(faster, probe).matches(expected):
+                undo.pop_all()
 
 
 def _simplify_children(module: nn.Module) -> nn.Module:

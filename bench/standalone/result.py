@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from bench.records.record import Evaluation
 from bench.records.scores import GROUPS, Scores, score
+from bench.report.words import radius_text
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,11 +104,6 @@ class Result:
             "The audit raised no flag."
         ]
         return "\n\n".join([*parts, "\n".join([*audit, *self.notes])])
-
-
-def radius_text(eps: float) -> str:
-    whole = round(eps * 255)
-    return f"{whole}/255" if eps == whole / 255 and whole % 51 else f"{eps:g}"
 
 
 def _table(lines: list[list[str]], headers: list[str]) -> str:

@@ -16,7 +16,8 @@ from bench._util.files import atomic, slug
 from bench.evaluation.judge import Judge
 from bench.loading.pixels import LazyExamples
 from bench.records.record import Evaluation
-from bench.standalone.result import Result, radius_text
+from bench.report.words import radius_text
+from bench.standalone.result import Result
 
 _SHEET_COLUMNS = 8
 

@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -201,6 +202,12 @@ def test_every_table_of_a_model_with_one_answer_says_so(tmp_path):
     ):
         assert "collapsed onto few classes: fedeat." in tables[title]
     assert "Tested on 30 majority, 30 medium, 40 minority examples, and on 10 of the rarest class" in text
+
+
+@pytest.mark.parametrize("eps", ["0.2", "0.4", "0.1", "0.031", "8/255", "64/255"])
+def test_a_radius_is_printed_as_it_was_given(eps, tmp_path):
+    record = make_record(overrides={"eps": float(Fraction(eps))})
+    assert f"L∞ ε = {eps};" in render(save(tmp_path, record))
 
 
 def test_a_table_over_suites_gives_each_ones_radius_and_length(tmp_path):

@@ -96,6 +96,11 @@ def test_calfats_cnn_drops_only_pixels_that_it_never_reads(size):
     torch.testing.assert_close(body(x), nn.Sequential(*body)(x))
 
 
+def test_calfats_cnn_refuses_larger_images():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        calfat_cnn((1, 28, 28), 3)(torch.rand(2, 1, 40, 40))
+
+
 def first_input_size(model, x):
     seen = []
     conv = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
