@@ -36,7 +36,7 @@ class AdvGLUE(PairedAttack):
         (fields, classes), task = _TASKS[settings.data], settings.data.removeprefix("glue_")
         # A copy of GLUE without class names has GLUE's own ids.
         ids = {glue_id: glue_id for glue_id in range(len(classes))}
-        if set(classes) == set(class_names):
+        if set(classes) <= set(class_names):
             ids = {glue_id: class_names.index(name) for glue_id, name in enumerate(classes)}
         path = data_file("advglue", URL, SHA256)
         try:

@@ -1,9 +1,8 @@
 """The Python API: evaluate a model, train and attack defences, and report. docs/api.md has examples."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 from bench.errors import BenchError
 
@@ -46,56 +45,29 @@ def evaluate(
     options of `bench eval`. Bad input raises BenchError.
     """
     from bench._util.progress import Progress
-    from bench.images.own_data import ImageSplit
-    from bench.loading.labels import Column
-    from bench.loading.modules import borrowed
-    from bench.loading.pixels import label_values, pixels_in_memory
-    from bench.standalone.assessment import TEXT_ATTACKS, assess, make_request, make_settings
-    from bench.standalone.subjects import image_subject, text_subject
+    from bench.standalone import front
+    from bench.standalone.inputs import inputs_in_memory
+    from bench.standalone.networks import Network
+    from bench.standalone.options import Options
 
-    is_text = tokenizer is not None
-    settings = make_settings(
-        data="x",
-        model=type(model).__name__,
-        modality="text" if is_text else "image",
-        attacks=TEXT_ATTACKS if is_text else None,
+    attack_names, attack_classes = _names_and_classes(attacks)
+    options = Options(
         eps=eps,
         norm=norm,
         eps_unit=eps_unit,
         max_length=max_length,
+        attacks=attack_names,
+        plugins=[*_paths(plugins), *attack_classes],
+        limit=limit,
+        classes=None if class_names is None else [str(name) for name in class_names],
+        sweep=_several(sweep),
+        save=save,
+        sheet=sheet,
+        plot=plot,
+        seed=seed,
     )
-    names, classes = _names_and_classes(attacks)
-    files = {"save": save, "sheet": sheet, "plot": plot}
-    request = make_request(settings, names, [*_paths(plugins), *classes], seed, _several(sweep), files)
-    model_classes = None if class_names is None else [str(name) for name in class_names]
-
-    def labels(size: int) -> Column:
-        return Column(label_values("y", y, size), lambda row: f"y[{row}]")
-
-    with ExitStack() as stack:
-        if is_text:
-            from bench.text.models import wrap_text_model
-
-            texts = _texts(x)
-            stack.enter_context(borrowed(model, copy_weights=False))
-            column = labels(len(texts))
-            if model_classes is None and hasattr(model, "config") and not isinstance(column.values[0], str):
-                model_classes = [str(index) for index in range(cast("Any", model).config.num_labels)]
-            subject = text_subject(
-                lambda order: wrap_text_model(model, tokenizer, order, max_length),
-                texts,
-                column,
-                model_classes,
-                limit,
-                "x",
-            )
-        else:
-            if isinstance(x, list | tuple) and x and isinstance(x[0], str | tuple):
-                raise BenchError("x must hold images. For texts, pass the model's tokenizer as well.")
-            pixels = pixels_in_memory("x", x)
-            split = ImageSplit(pixels, labels(pixels.size))
-            subject = stack.enter_context(image_subject(model, split, model_classes, limit, sure=True))
-        return assess(subject, request, Progress(verbose))
+    inputs = inputs_in_memory(x, y, texts=tokenizer is not None)
+    return front.evaluate(Network(model, tokenizer, in_memory=True), inputs, options, Progress(verbose))
 
 
 def run(
@@ -241,10 +213,3 @@ def _names_and_classes(given: Sequence[Any]) -> tuple[list[str], list[type]]:
             classes.append(each)
         names.append(each if isinstance(each, str) else vars(each)["name"])
     return names, classes
-
-
-def _texts(x: Any) -> list[tuple[str, ...]]:
-    texts = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in _several(x)]
-    if not texts or not all(isinstance(field, str) for text in texts for field in text):
-        raise BenchError("With a tokenizer, x must be a list of texts, or of pairs of texts.")
-    return texts

@@ -47,7 +47,6 @@ class ImageSplit:
     pixels: Pixels
     labels: Column
     clients: Column | None = None
-    from_folders: bool = False
 
 
 def load_user_images(settings: Settings) -> Source:
@@ -227,7 +226,7 @@ def _classes(home: Path, settings: Settings) -> ImageSplit | None:
         return str(files[row][1])
 
     pixels = _decoded(str(home), len(files), lambda row: files[row][1], place, settings)
-    return ImageSplit(pixels, Column([name for name, _ in files], place), from_folders=True)
+    return ImageSplit(pixels, Column([name for name, _ in files], place, kind="folders"))
 
 
 def _decoded(

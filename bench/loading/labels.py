@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Column:
     """Where an example is, for messages."""
     names: Sequence[str] | None = None
     """The classes in order, if the data declares them. `values` are then positions in this list."""
+    kind: Literal["values", "folders", "indices"] = "values"
+    """What the labels are known to be: the names of folders, or the indices of a model's outputs."""
 
 
 def is_numbered(class_names: Sequence[str]) -> bool:
@@ -61,6 +63,14 @@ def encode_labels(columns: Sequence[Column]) -> tuple[list[Indices], list[str]]:
             f"{columns[-1].place(0)}: one split's labels are numbers, and the other's are names."
         )
     return _number(spelled, known or ())
+
+
+def class_count(columns: Sequence[Column]) -> int:
+    """How many outputs a model for this data is likely to have."""
+    names = encode_labels(columns)[1]
+    if is_numbered(names) and columns[-1].kind != "folders" and not columns[-1].names:
+        return int(names[-1]) + 1
+    return len(names)
 
 
 def encode_owners(column: Column) -> Indices:

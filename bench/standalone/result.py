@@ -25,6 +25,8 @@ class Result:
     """The verdict on each example."""
     rows: list[int]
     """Which of the data's examples those are."""
+    classes_matched: str
+    """How the data's classes were matched to the model's outputs, such as "by name"."""
     curve: dict[float, float]
     """The worst-case accuracy at each ε of a sweep."""
     suite: str | None = None
@@ -71,6 +73,7 @@ class Result:
             "eps": self.eps,
             "eps_unit": self.eps_unit,
             "class_names": self.evaluation.class_names,
+            "classes_matched": self.classes_matched,
             "flag_details": self.flags,
             "notes": self.notes,
             "curve": [{"eps": eps, "worst_case": accuracy} for eps, accuracy in self.curve.items()],
@@ -103,7 +106,8 @@ class Result:
         audit = [f"Flag {name}: {detail}" for name, detail in self.flags.items()] or [
             "The audit raised no flag."
         ]
-        return "\n\n".join([*parts, "\n".join([*audit, *self.notes])])
+        matched = f"Classes were matched to the model's outputs {self.classes_matched}."
+        return "\n\n".join([*parts, "\n".join([matched, *audit, *self.notes])])
 
 
 def _table(lines: list[list[str]], headers: list[str]) -> str:

@@ -23,10 +23,11 @@ _TOKENISED_AT_ONCE = 1024
 class TextClassifier(Classifier):
     """The mask is 0 at padding, and 1 plus the segment at tokens. `network` is never changed."""
 
-    def __init__(self, network: Any, tokenizer: Any, max_length: int, order: list[int] | None = None) -> None:
-        """`order` lists the network's outputs in the order of the data's classes."""
+    def __init__(self, network: Any, tokenizer: Any, max_length: int) -> None:
         super().__init__()
-        self.network, self.tokenizer, self.max_length, self.order = network, tokenizer, max_length, order
+        self.network = network
+        self.tokenizer = tokenizer
+        self.max_length = max_length
         self.packed = False
         self._head_name, self._per_token = self._find_head()
         self._expected = self._logits_of_ids()
@@ -66,8 +67,7 @@ class TextClassifier(Classifier):
         return features.to(next(self.head.parameters()).dtype)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        logits = super().forward(x, mask).float()
-        return logits if self.order is None else logits[:, self.order]
+        return super().forward(x, mask).float()
 
     def threat(self, norm: str, eps: float, unit: str = "absolute") -> Threat:
         return Threat(norm, eps * self._typical(norm) if unit == "rms" else eps, per_token=True)

@@ -1,7 +1,6 @@
 """Text classifiers: a new one to train, or one that was trained elsewhere."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,8 +30,6 @@ from bench.text.lora import (
     load_adapter,
 )
 
-_UNNAMED = re.compile(r"(label|class)?\d+")
-
 
 def check_text_model(settings: Settings) -> str:
     """Refuses a model that cannot be had or trained, without loading its weights. Returns its revision."""
@@ -52,57 +49,24 @@ def build_text_model(settings: Settings, class_names: list[str]) -> Classifier:
     return LoraClassifier(settings, class_names)
 
 
-def load_text_classifier(id_or_folder: str | Path, class_names: list[str], max_length: int) -> Classifier:
-    """A trained classifier or peft adapter, at the precision that it was saved or trained in."""
-    name = str(id_or_folder)
+def load_text_model(name: str) -> tuple[Any, Any]:
+    """A trained classifier or peft adapter, at the precision that it was saved in, and its tokeniser."""
     if has_file(name, ADAPTER_CONFIG):
-        network, tokenizer = _load_adapted(name)
-    else:
-        (network, fresh), tokenizer = load_network(name, "auto"), load_tokenizer(name)
-        _refuse_untrained(name, fresh)
-    return wrap_text_model(network, tokenizer, class_names, max_length)
+        return _load_adapted(name)
+    network, fresh = load_network(name, "auto")
+    _refuse_untrained(name, fresh)
+    return network, load_tokenizer(name)
 
 
-def wrap_text_model(model: Any, tokenizer: Any, class_names: list[str], max_length: int) -> Classifier:
+def wrap_text_model(model: Any, tokenizer: Any, max_length: int) -> Classifier:
     """`model` is left as it is. Texts are cut at `max_length` tokens, or where the model's positions end."""
     if not hasattr(model, "get_input_embeddings") or not hasattr(model, "config"):
         raise BenchError(f"A text model must be a transformers or peft model, not a {type(model).__name__}.")
-    labels = [str(model.config.id2label[index]) for index in range(model.config.num_labels)]
-    longest = min(max_length, _longest_input(model.config, tokenizer))
-    return TextClassifier(model, tokenizer, longest, match_labels(labels, class_names))
+    return TextClassifier(model, tokenizer, min(max_length, _longest_input(model.config, tokenizer)))
 
 
-def match_labels(labels: list[str], class_names: list[str]) -> list[int]:
-    """The model's outputs in the order of the data's classes, then those that the data lacks.
-
-    Names match whatever their case and punctuation, or if one begins the other (`neg`, `NEGATIVE`). Where
-    either side has only numbers for names, the order is taken as it is.
-    """
-    ours, theirs = (
-        [re.sub(r"[\W_]", "", name.casefold()) for name in names] for names in (class_names, labels)
-    )
-    matches = [
-        [index for index, label in enumerate(theirs) if label == name]
-        or [
-            index
-            for index, label in enumerate(theirs)
-            if _abbreviates(name, label) or _abbreviates(label, name)
-        ]
-        for name in ours
-    ]
-    order = [found[0] for found in matches if len(found) == 1]
-    if len(set(order)) == len(ours):
-        return order + [index for index in range(len(labels)) if index not in order]
-    if len(ours) == len(theirs) and any(all(map(_UNNAMED.fullmatch, names)) for names in (ours, theirs)):
-        return list(range(len(labels)))
-    raise BenchError(
-        f"The model's labels ({', '.join(labels)}) do not match the classes ({', '.join(class_names)}). "
-        "Rename the classes in the data, or the labels in the model's id2label."
-    )
-
-
-def _abbreviates(short: str, long: str) -> bool:
-    return len(short) >= 3 and not _UNNAMED.fullmatch(short) and long.startswith(short)
+def output_names(model: Any) -> list[str]:
+    return [str(model.config.id2label[index]) for index in range(model.config.num_labels)]
 
 
 def _longest_input(config: Any, tokenizer: Any) -> int:

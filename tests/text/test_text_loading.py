@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
-from hypothesis import given
-from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from text_models import (
@@ -25,7 +23,17 @@ from transformers import BartConfig
 from bench import BenchError
 from bench._util.tensor_files import load_tensors, save_tensors
 from bench.loading import hub_models as text_hub
-from bench.text.models import build_text_model, check_text_model, load_text_classifier, match_labels
+from bench.text.models import (
+    build_text_model,
+    check_text_model,
+    load_text_model,
+    output_names,
+    wrap_text_model,
+)
+
+
+def load_text_classifier(folder):
+    return wrap_text_model(*load_text_model(str(folder)), 64)
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +68,9 @@ def test_a_checkpoint_loads_into_a_new_model_and_on_its_own(precision, llama, tm
     fresh = build_text_model(text_settings(llama, precision=precision), CLASSES)
     fresh.load(tmp_path)
     assert torch.equal(logits_of(fresh), logits_of(model))
-    alone = load_text_classifier(tmp_path, CLASSES[::-1], 64)
-    assert_close(
-        logits_of(alone), logits_of(model).flip(1), atol=1e-5 if precision == "fp32" else 0.05, rtol=0
-    )
+    alone = load_text_classifier(tmp_path)
+    assert output_names(alone.network) == CLASSES
+    assert_close(logits_of(alone), logits_of(model), atol=1e-5 if precision == "fp32" else 0.05, rtol=0)
 
 
 def test_an_adapter_without_its_head_is_an_error(llama, tmp_path):
@@ -74,7 +81,7 @@ def test_an_adapter_without_its_head_is_an_error(llama, tmp_path):
     with pytest.raises(BenchError, match="lacks its head"):
         model.load(tmp_path)
     with pytest.raises(BenchError, match="lacks its head"):
-        load_text_classifier(tmp_path, CLASSES, 64)
+        load_text_classifier(tmp_path)
 
 
 def test_an_adapter_saved_by_peft_loads(tmp_path):
@@ -83,50 +90,12 @@ def test_an_adapter_saved_by_peft_loads(tmp_path):
     adapted = get_peft_model(network, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     expected = library_logits(adapted, make_tokenizer(ends=True))
-    assert_close(logits_of(load_text_classifier(tmp_path / "adapter", CLASSES, 64)), expected)
-
-
-def test_labels_are_matched_by_name(tmp_path):
-    network, tokenizer = make_network("bert", ["POSITIVE", "Neutral", "NEGATIVE"]), make_tokenizer(ends=True)
-    network.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    expected = library_logits(network, tokenizer)[:, [2, 0, 1]]
-    assert_close(logits_of(load_text_classifier(tmp_path, CLASSES, 64)), expected)
-
-
-@pytest.mark.parametrize(
-    ("labels", "classes", "order"),
-    [
-        (["POSITIVE", "NEGATIVE"], ["neg", "pos"], [1, 0]),
-        (["not entailment", "entailment"], ["entailment", "not_entailment"], [1, 0]),
-        (["LABEL_0", "LABEL_1"], ["spam", "ham"], [0, 1]),
-        (["spam", "ham"], ["0", "1"], [0, 1]),
-        (["1", "0"], ["0", "1"], [1, 0]),
-        (["a", "b", "c"], ["c", "a"], [2, 0, 1]),
-    ],
-)
-def test_label_matching(labels, classes, order):
-    assert match_labels(labels, classes) == order
-
-
-@pytest.mark.parametrize(
-    ("labels", "classes"),
-    [(["joy", "anger"], ["neg", "pos"]), (["LABEL_0", "LABEL_1"], CLASSES), (["LABEL_0"], ["0", "1"])],
-)
-def test_labels_that_do_not_match_are_refused(labels, classes):
-    with pytest.raises(BenchError, match="do not match"):
-        match_labels(labels, classes)
-
-
-@given(st.permutations(["World", "Sports", "Sport", "Business", "Sci/Tech"]))
-def test_any_order_of_the_same_names_is_undone(labels):
-    classes = ["world", "sports", "sport", "business", "sci-tech"]
-    assert [labels[index].lower()[:6] for index in match_labels(labels, classes)][:3] == classes[:3]
+    assert_close(logits_of(load_text_classifier(tmp_path / "adapter")), expected)
 
 
 def test_a_model_with_no_trained_head_is_not_scored(llama):
     with pytest.raises(BenchError, match=r"not a trained classifier.*score"):
-        load_text_classifier(llama, CLASSES, 64)
+        load_text_classifier(llama)
 
 
 def test_a_base_that_lacks_weights_is_refused(tmp_path):

@@ -59,7 +59,7 @@ def test_mixed_lengths_through_embeddings_give_plain_pefts_logits_of_the_ids(arc
     expected = library_logits(network, tokenizer)
     assert expected.std(0).min() > 1e-3
     assert_close(logits_of(model), expected, **CLOSE)
-    assert_close(logits_of(wrap_text_model(network, tokenizer, CLASSES, 64)), expected, **CLOSE)
+    assert_close(logits_of(wrap_text_model(network, tokenizer, 64)), expected, **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_decoder_pools_as_the_library_does_whatever_its_pad_token(pad, pad_id,
     network = make_network("llama", pad_token_id=pad_id)
     tokenizer = make_tokenizer(ends=ends, pad_token=pad, padding_side="left")
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
-    wrapped = wrap_text_model(network, tokenizer, CLASSES, 64)
+    wrapped = wrap_text_model(network, tokenizer, 64)
     assert_close(logits_of(wrapped), library_logits(network, tokenizer), **CLOSE)
 
 
@@ -127,7 +127,7 @@ def test_gemmas_epsilon_is_in_the_space_of_the_token_table(base, tmp_path):
 def test_epsilon_as_a_share_of_the_rms():
     network = make_network("llama")
     network.get_input_embeddings().weight.data = 0.5 * torch.randn(len(VOCABULARY), 16).sign()
-    model = wrap_text_model(network, make_tokenizer(), CLASSES, 64)
+    model = wrap_text_model(network, make_tokenizer(), 64)
     assert model.threat("linf", 0.1, "rms").eps == pytest.approx(0.05)
     assert model.threat("l2", 0.1, "rms").eps == pytest.approx(0.1 * 0.5 * math.sqrt(16))
     facts = model.facts(model.threat("linf", 0.1))
@@ -195,7 +195,7 @@ def test_a_wrapped_model_comes_back_untouched():
         copy.deepcopy(network.state_dict()),
         repr([m._forward_pre_hooks for m in network.modules()]),
     )
-    wrapped = wrap_text_model(network, make_tokenizer(ends=True), CLASSES, 64)
+    wrapped = wrap_text_model(network, make_tokenizer(ends=True), 64)
     with eval_mode(wrapped):
         logits_of(wrapped)
     assert all(module.training for module in network.modules())
@@ -207,7 +207,7 @@ def test_a_model_that_does_more_than_its_head_is_refused():
     network = make_network("bert")
     network.register_forward_hook(lambda module, inputs, output: (output.logits * 2,))
     with pytest.raises(BenchError, match="differ from those from token ids"):
-        wrap_text_model(network, make_tokenizer(ends=True), CLASSES, 64)
+        wrap_text_model(network, make_tokenizer(ends=True), 64)
 
 
 def test_one_seed_gives_one_model_and_identical_files(base, tmp_path):
