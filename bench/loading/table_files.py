@@ -15,6 +15,7 @@ from bench.errors import BenchError, unknown
 _SEPARATORS = ",;\t|"
 _ROWS_ABOVE_HEADER = 30
 _LONGEST_CELL = 2**31 - 1
+_JSON_FORM = 'Write one object such as {"text": "...", "label": 0} on each line, or one array of them.'
 
 
 def column_key(name: str) -> str:
@@ -90,28 +91,29 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _read_json(path: Path, text: str) -> Table:
-    """One object after another, or one array of them."""
-    rows: list[Any] = []
-    lines, line, start, decoder, spaces = [], 1, 0, json.JSONDecoder(), re.compile(r"\s*")
+    """One object on each line, or one array of them."""
+    rows = []
+    lines = []
     try:
-        end = 0
-        while (gap := spaces.match(text, end)) and gap.end() < len(text):
-            line, start = line + text.count("\n", start, gap.end()), gap.end()
-            value, end = decoder.raw_decode(text, start)
-            rows.append(value)
-            lines.append(line)
+        if text.lstrip().startswith("["):
+            rows = json.loads(text)
+        else:
+            for number, line in enumerate(text.split("\n"), 1):
+                if line.strip():
+                    lines.append(number)
+                    rows.append(json.loads(line))
     except (ValueError, RecursionError) as error:
-        raise BenchError(f"{path} is not valid JSON: {error}") from None
-    if len(rows) == 1 and isinstance(rows[0], list):
-        rows, lines = rows[0], []
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise BenchError(f"{place} is not valid JSON: {error}. {_JSON_FORM}") from None
     if not all(isinstance(row, dict) for row in rows):
-        raise BenchError(f'{path} must hold one object for each example, as {{"text": "...", "label": 0}}.')
+        raise BenchError(f"{path} has an example that is not an object. {_JSON_FORM}")
     columns = {column_key(key): key for key in dict.fromkeys(key for row in rows for key in row)}
     rows = [{columns[column_key(key)]: value for key, value in row.items()} for row in rows]
     return Table(str(path), list(columns.values()), lambda column: [row.get(column) for row in rows], lines)
 
 
 def _read_csv(path: Path, text: str, label_names: Sequence[str]) -> Table:
+    """Not by pandas, which joins the rows after a stray quotation mark, or else fails without naming the line."""
     csv.field_size_limit(_LONGEST_CELL)
     physical = list(io.StringIO(text))
     top, separator, header = _find_header(path, physical, label_names)

@@ -7,13 +7,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
-from bench.core.examples import Examples, Source, Text
+from bench.core.examples import Text
 from bench.errors import BenchError
 from bench.loading.hub_data import load_splits, local_folder
-from bench.loading.labels import Column, check_trainable, encode_labels, encode_owners
+from bench.loading.labels import Column
 from bench.loading.table_files import Table, from_dataset, is_table, read_table
 from bench.settings import Settings
-from bench.text.data_sets import TEXT_SETS
 
 T = TypeVar("T")
 
@@ -40,22 +39,6 @@ _TEXT_NAMES = (
     ("sentence",),
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
-
-
-def load_user_texts(settings: Settings) -> Source:
-    """A Hub data set, a table file or a folder of them, in its own order and with repeats."""
-    tables = with_test_data(
-        open_tables(settings.data, settings),
-        open_tables(settings.test_data, settings) if settings.test_data else None,
-    )
-    labels, class_names = encode_labels([label_column(table, settings) for table in tables])
-    check_trainable(settings.data, labels[0], class_names)
-    train, *test = (
-        Examples.from_texts(texts_of(table, settings), y) for table, y in zip(tables, labels, strict=True)
-    )
-    clients = client_column(tables[0], settings)
-    owners = encode_owners(clients) if clients else None
-    return Source(train, test[0] if test else None, class_names, "", owners)
 
 
 def with_test_data(splits: list[T], test_splits: list[T] | None) -> list[T]:
@@ -94,10 +77,8 @@ def locate(data: str, built_in: Sequence[str] = ()) -> Path | None:
 
 
 def open_tables(data: str, settings: Settings) -> list[Table]:
-    path, names = (
-        locate(data, list(TEXT_SETS)),
-        [settings.label_column] if settings.label_column else LABEL_NAMES,
-    )
+    path = locate(data)
+    names = [settings.label_column] if settings.label_column else LABEL_NAMES
     if path and path.is_file():
         splits = {"train": read_table(path, names)}
     elif path and (files := _split_files(path)):

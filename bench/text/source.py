@@ -11,6 +11,8 @@ from bench.core.examples import Examples, Source, Text, plain
 from bench.errors import BenchError
 from bench.loading.hub_data import local_folder
 from bench.loading.image_cache import fingerprint
+from bench.loading.labels import check_trainable, encode_labels, encode_owners
+from bench.loading.tables import client_column, label_column, locate, open_tables, texts_of, with_test_data
 from bench.settings import Settings
 from bench.text.data_sets import TEXT_SETS, load_text_set
 
@@ -20,12 +22,23 @@ _Row = tuple[Text, int, int]
 
 def load_text_source(settings: Settings) -> Source:
     if settings.data not in TEXT_SETS:
-        from bench.loading.tables import load_user_texts
-
         return tidy(load_user_texts(settings), settings.data)
     settings.refuse_own_data_keys()
     folder = local_folder(settings.data)
     return _built_in(settings.data, fingerprint(folder) if folder else None)
+
+
+def load_user_texts(settings: Settings) -> Source:
+    """A Hub data set, a table file or a folder of them, in its own order and with repeats."""
+    locate(settings.data, list(TEXT_SETS))
+    test_tables = open_tables(settings.test_data, settings) if settings.test_data else None
+    tables = with_test_data(open_tables(settings.data, settings), test_tables)
+    labels, class_names = encode_labels([label_column(table, settings) for table in tables])
+    check_trainable(settings.data, labels[0], class_names)
+    train = Examples.from_texts(texts_of(tables[0], settings), labels[0])
+    test = Examples.from_texts(texts_of(tables[1], settings), labels[1]) if tables[1:] else None
+    clients = client_column(tables[0], settings)
+    return Source(train, test, class_names, "", encode_owners(clients) if clients else None)
 
 
 @lru_cache(maxsize=1)

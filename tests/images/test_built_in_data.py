@@ -1,6 +1,7 @@
 """Built-in image data: where it is found, its cache, and the files that torchvision keeps."""
 
 import gzip
+import hashlib
 import json
 import pickle
 import shutil
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from made_images import Payload, by_image, by_image_of, images
 from PIL import Image
+from torchvision.datasets import CIFAR10, CIFAR100, SVHN, FashionMNIST
 
 from bench import BenchError
 from bench.images import data_sets as built_in
@@ -35,66 +37,52 @@ def check(source, x=X):
     assert by_image(source.test, source.test.labels.tolist()) == by_image_of(x[10:], Y[10:])
 
 
-def python2_batch(x, y, labels_key):
-    """A batch as Python 2 pickled CIFAR's: every string is bytes, and the array comes from numpy.core."""
-
-    def text(value):
-        return b"T" + struct.pack("<i", len(value)) + value
-
-    dtype = (
-        b"cnumpy\ndtype\n"
-        + text(b"u1")
-        + b"K\0K\1\x87R(K\3"
-        + text(b"|")
-        + b"NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\0tb"
-    )
-    array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\0\x85" + text(b"b") + b"\x87R"
-    array += b"(K\1K" + bytes([len(x)]) + b"M\0\x0c\x86" + dtype + b"\x89" + text(x.tobytes()) + b"tb"
-    labels = b"](" + b"".join(b"K" + bytes([label]) for label in y.tolist()) + b"e"
-    return b"\x80\2}(" + text(b"data") + array + text(labels_key) + labels + b"u."
+def md5(path):
+    return hashlib.md5(path.read_bytes()).hexdigest()
 
 
-def write_cifar10(folder):
-    folder.mkdir(parents=True)
-    for index, name in enumerate([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]):
-        rows = slice(2 * index, 2 * index + 2)
-        (folder / name).write_bytes(python2_batch(X[rows], Y[rows], b"labels"))
-    (folder / "batches.meta").write_bytes(pickle.dumps({b"label_names": [name.encode() for name in NAMES]}))
+@pytest.fixture
+def write_cifar(monkeypatch):
+    """Writes small batches, and gives torchvision their checksums as the published ones."""
+
+    def write(folder, kind=CIFAR10, labels_key="labels"):
+        folder.mkdir(parents=True)
+        train = np.split(np.arange(10), len(kind.train_list))
+        for listed, parts in (("train_list", train), ("test_list", [[10, 11]])):
+            names = [name for name, _ in getattr(kind, listed)]
+            for name, rows in zip(names, parts, strict=True):
+                batch = {"data": X[rows].reshape(-1, 3072), labels_key: Y[rows].tolist()}
+                (folder / name).write_bytes(pickle.dumps(batch))
+            monkeypatch.setattr(kind, listed, [[name, md5(folder / name)] for name in names])
+        meta = folder / kind.meta["filename"]
+        meta.write_bytes(pickle.dumps({kind.meta["key"]: NAMES}))
+        monkeypatch.setitem(kind.meta, "md5", md5(meta))
+
+    return write
 
 
 @pytest.mark.parametrize("home", ["cifar-10-batches-py", "cifar10/cifar-10-batches-py", "cifar10"])
-@pytest.mark.filterwarnings("ignore")
-def test_cifar10_is_read_where_torchvision_keeps_it(root, home):
-    write_cifar10(root / home)
-    as_torchvision_reads_it = pickle.loads((root / home / "test_batch").read_bytes(), encoding="latin1")
-    assert np.array_equal(as_torchvision_reads_it["data"].reshape(-1, 3, 32, 32), X[10:])
+def test_cifar10_is_read_where_torchvision_keeps_it(root, home, write_cifar):
+    write_cifar(root / home)
     check(load_image_set("cifar10"))
     check(images(root / home))
     assert load_image_set("cifar10").class_names == NAMES
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_cifar100_takes_the_fine_labels(root, protocol):
-    (folder := root / "cifar-100-python").mkdir()
-    for name, rows in (("train", slice(10)), ("test", slice(10, None))):
-        batch = {
-            "data": X[rows].reshape(-1, 3072),
-            "fine_labels": Y[rows].tolist(),
-            "coarse_labels": [0] * 10,
-        }
-        (folder / name).write_bytes(pickle.dumps(batch, protocol))
-    (folder / "meta").write_bytes(pickle.dumps({"fine_label_names": NAMES}, protocol))
+def test_cifar100_takes_the_fine_labels(root, write_cifar):
+    write_cifar(root / "cifar-100-python", CIFAR100, "fine_labels")
     check(load_image_set("cifar100"))
 
 
-def test_a_batch_that_holds_code_is_refused_and_never_run(root):
-    write_cifar10(folder := root / "cifar-10-batches-py")
-    (folder / "data_batch_3").write_bytes(pickle.dumps({"data": Payload(root / "ran")}))
-    with pytest.raises(BenchError, match=r"data_batch_3.*refused"):
+@pytest.mark.parametrize("name", ["data_batch_3", "test_batch", "batches.meta"])
+def test_a_batch_that_holds_code_is_refused_and_never_run(root, name, write_cifar):
+    write_cifar(folder := root / "cifar-10-batches-py")
+    (folder / name).write_bytes(pickle.dumps({"data": Payload(root / "ran")}))
+    with pytest.raises(BenchError, match="not the published ones"):
         load_image_set("cifar10")
     assert not (root / "ran").exists()
-    (folder / "data_batch_3").unlink()
-    with pytest.raises(BenchError, match="data_batch_3 is missing"):
+    (folder / name).unlink()
+    with pytest.raises(BenchError, match=f"{name} is missing"):
         load_image_set("cifar10")
 
 
@@ -111,8 +99,6 @@ def write_idx(folder, gzipped):
 
 
 def test_fashion_mnist_in_torchvision_s_layout(root):
-    from torchvision.datasets import FashionMNIST
-
     write_idx(root / "FashionMNIST/raw", gzipped=False)
     theirs, ours = FashionMNIST(root), load_image_set("fashion_mnist")
     assert by_image(ours.train, ours.train.labels.tolist()) == by_image_of(
@@ -121,7 +107,7 @@ def test_fashion_mnist_in_torchvision_s_layout(root):
     assert ours.class_names == theirs.classes
     path = root / "FashionMNIST/raw/t10k-images-idx3-ubyte"
     path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(BenchError, match="t10k-images-idx3-ubyte holds"):
+    with pytest.raises(BenchError, match="raw is damaged"):
         load_image_set("fashion_mnist")
 
 
@@ -144,23 +130,21 @@ def test_the_real_fashion_mnist(monkeypatch):
     assert source.train.inputs.numpy().mean() / 255 == pytest.approx(0.2860, abs=1e-4)
 
 
-def test_svhn_agrees_with_torchvision(root, monkeypatch):
+def test_svhn_s_label_10_is_the_digit_0(root, monkeypatch):
     from scipy.io import savemat
-    from torchvision.datasets import SVHN
 
     for name, rows in (("train", slice(10)), ("test", slice(10, None))):
         labels = np.where(Y[rows] == 0, 10, Y[rows]).astype(np.uint8)[:, None]
         savemat(root / f"{name}_32x32.mat", {"X": X[rows].transpose(2, 3, 1, 0), "y": labels})
-    monkeypatch.setattr(SVHN, "_check_integrity", lambda self: True)
-    theirs, ours = SVHN(root), load_image_set("svhn")
-    check(ours)
-    assert by_image(ours.train, ours.train.labels.tolist()) == by_image_of(theirs.data, theirs.labels)
+        file = f"{name}_32x32.mat"
+        monkeypatch.setitem(SVHN.split_list, name, ["", file, md5(root / file)])
+    check(load_image_set("svhn"))
     (root / "test_32x32.mat").write_bytes(b"<html>Not found</html>")
-    with pytest.raises(BenchError, match=r"test_32x32\.mat"):
+    with pytest.raises(BenchError, match="not the published ones"):
         load_image_set("svhn")
 
 
-def test_parquet_is_decoded_once_and_gives_the_same_data_as_the_batches(root, monkeypatch):
+def test_parquet_is_decoded_once_and_gives_the_same_data_as_the_batches(root, monkeypatch, write_cifar):
     import datasets
 
     (root / "cifar10").mkdir()
@@ -185,7 +169,7 @@ def test_parquet_is_decoded_once_and_gives_the_same_data_as_the_batches(root, mo
 
     write("test", X[10:], Y[10:] + 1)
     assert sorted(load_image_set("cifar10").test.labels.tolist()) == [1, 2]
-    write_cifar10(root / "cifar10/cifar-10-batches-py")
+    write_cifar(root / "cifar10/cifar-10-batches-py")
     assert load_image_set("cifar10").hash == first.hash
 
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from bench import BenchError, Settings
 from bench.data.split import make_split
-from bench.loading.tables import load_user_texts
 from bench.runs.sources import load_source
+from bench.text.source import load_user_texts
 
 ROWS = [
     ('Good, "really"; 10/10', "pos", "b"),
@@ -58,9 +58,9 @@ def test_texts_read_the_same_however_they_were_saved(name, tmp_path):
     if name in SAVED:
         (tmp_path / name).write_bytes(SAVED[name].encode())
     else:
-        import pandas as pd
+        import datasets
 
-        pd.DataFrame(OBJECTS).to_parquet(tmp_path / name)
+        datasets.Dataset.from_list(OBJECTS).to_parquet(tmp_path / name)
     expected = [(text,) for text, _, _ in ROWS], [1, 0, 0, 1], ["neg", "pos"], [1, 0, 1, 2]
     assert texts(tmp_path / name, client_column="site") == expected
 
