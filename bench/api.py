@@ -180,15 +180,26 @@ def render(
     format: Literal["terminal", "markdown", "latex", "csv", "json", "html"] = "terminal",
     out: str | Path | None = None,
     shipped: bool = True,
+    baseline: str | None = None,
 ) -> str:
-    """What `bench report` prints. With `out`, it writes the tables, figures or site to that folder."""
+    """What `bench report` prints. With `out`, it writes the tables, figures or site to that folder.
+
+    With `baseline`, a method or a row's label, it gives each row less that one, with intervals and p-values.
+    """
     from bench.report import rendering as report
 
     if not isinstance(runs, str | Path):
         raise BenchError("render takes the folder of the runs. For the rows of records, call bench.results.")
     folder = None if out is None else Path(out)
     return report.render(
-        Path(runs), suite=suite, table=table, profile=profile, format=format, out=folder, shipped=shipped
+        Path(runs),
+        suite=suite,
+        table=table,
+        profile=profile,
+        format=format,
+        out=folder,
+        shipped=shipped,
+        baseline=baseline,
     )
 
 

@@ -22,12 +22,25 @@ def report(
         Path | None, typer.Option(help="Write files, and a table's figures, to this folder. For html: site.")
     ] = None,
     shipped: Annotated[
-        bool, typer.Option(help="Rank among the shipped rows of the same protocol. Never in JSON or CSV.")
+        bool, typer.Option(help="Rank among the shipped rows of the same protocol. Not in JSON or CSV rows.")
     ] = True,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="METHOD", help="Print each row less this one, with intervals and p-values."),
+    ] = None,
 ) -> None:
     """Print leaderboards, or a paper's table with measured beside published values."""
     from bench.report.rendering import render
 
-    text = render(runs, suite=suite, table=table, profile=profile, format=format, out=out, shipped=shipped)
+    text = render(
+        runs,
+        suite=suite,
+        table=table,
+        profile=profile,
+        format=format,
+        out=out,
+        shipped=shipped,
+        baseline=baseline,
+    )
     # Bytes, since a pipe's default encoding may have no ε or ±.
     typer.echo(text.encode(), nl=False)

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from bench.records.record import Evaluation, Paired
+from bench.records.record import Evaluation, Paired, Record
 
 GROUPS = ("majority", "medium", "minority")
 # CIFAR100-LT has 31 classes above 150 training examples and 39 below 45; other data sets take its shares.
 _GROUP_ENDS = (0.31, 0.61, 1.0)
 ROBUST_AVG_COLUMNS = ("fgsm", "cw", "pgd-20", "aa")
 _BALANCED_RATIO = 1.2
+_WITH_SQUARE = ("square", "aa")
 _CLUSTERS_FOR_A_VARIANCE = 20
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -76,11 +77,55 @@ def clustered_wilson(hits: NDArray[np.bool_], clusters: NDArray[np.int64]) -> In
     return wilson(share * effective, effective)
 
 
+def is_balanced(counts: Sequence[int]) -> bool:
+    return max(counts) <= max(_BALANCED_RATIO * min(counts), min(counts) + 1)
+
+
+def has_balanced_classes(evaluation: Evaluation) -> bool:
+    """Among the classes that are tested."""
+    totals = np.bincount(evaluation.labels)
+    return is_balanced(totals[totals > 0].tolist())
+
+
+def beats_a_constant(evaluation: Evaluation) -> bool:
+    """Whether the 95% interval of the natural accuracy, as a mean over classes, lies above a constant's.
+
+    Whatever the sizes of C classes, a model that ignores its input gets 1 / C.
+    """
+    totals = np.bincount(evaluation.labels)
+    tested = totals > 0
+    shares = np.bincount(evaluation.labels, evaluation.clean)[tested] / totals[tested]
+    variance = float((shares * (1 - shares) / totals[tested]).sum())
+    return math.fsum(shares) - _Z * math.sqrt(variance) > 1
+
+
+def ranked_attacks(record: Record) -> list[str]:
+    """The protocol's attacks within ε and, if it has any, the audit's. An extra attack must not move a rank."""
+    names = [name for name in record.evaluation.norm_attacks() if name in record.settings.attacks]
+    return [*names, *_audit_attacks(record)] if names else []
+
+
+def _audit_attacks(record: Record) -> list[str]:
+    """The audit adds `bpda` where Square has run, and otherwise `bpda-square`, at times without a flag.
+
+    A record does not say who asked for an attack. Its choice therefore always counts, which errs on the low side.
+    """
+    ran = record.evaluation.attacks.keys()
+    if any(name in record.settings.attacks for name in _WITH_SQUARE):
+        if "bpda" in ran:
+            return ["bpda"]
+        is_masked = any(flag.name == "gradient-masking" for flag in record.evaluation.flags)
+        return ["bpda-square"] if is_masked and "bpda-square" in ran else []
+    if "bpda-square" in ran:
+        return ["bpda-square"]
+    # An extra attack spared the audit its own Square, and so stands in for it.
+    stand_ins = [name for name in _WITH_SQUARE if name in ran]
+    return ["bpda", stand_ins[0]] if stand_ins and "bpda" in ran else []
+
+
 def class_groups(train_counts: Sequence[int] | None) -> dict[str, list[int]]:
     """The classes of each group, from most training examples to fewest; empty for balanced training data."""
-    if not train_counts or max(train_counts) <= max(
-        _BALANCED_RATIO * min(train_counts), min(train_counts) + 1
-    ):
+    if not train_counts or is_balanced(train_counts):
         return {}
     order = sorted(range(len(train_counts)), key=lambda label: -train_counts[label])
     ends = [round(share * len(order)) for share in _GROUP_ENDS]

@@ -6,34 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bench.records.record import Record
+from bench.records.scores import has_balanced_classes
+from bench.report.measure import WORST_CASE, Measure
+from bench.report.ranking import Place, rank
 from bench.report.row import Key, Row, assignments, group_rows, has, label_rows
-from bench.report.significance import LEVEL, paired_p_value
 from bench.settings import TUNABLE, Settings
 from bench.suites.suite import PROFILES
 
-WORST_CASE = "worst_case"
 Kind = Literal["norm", "text", "paired"]
-_BySeed = dict[int, NDArray[Any]]
 _COLUMN_ORDER = ("fgsm", "cw", "pgd", "aa")
-
-
-@dataclass(frozen=True)
-class Place:
-    row: Row
-    rank: int | None = None
-    p_above: float | None = None
-    """The paired test against the row ranked just above."""
-    p_best: float | None = None
-    overtakes: Row | None = None
-    """The row ranked just above, if this one beats it on the seeds that they share."""
-
-    @property
-    def tied(self) -> bool:
-        return self.p_above is not None and self.p_above >= LEVEL
 
 
 @dataclass(eq=False)
@@ -68,7 +50,15 @@ class Board:
         names = [name for name, kind in self.attacks.items() if kind != "norm"]
         if "norm" in self.attacks.values():
             names.insert(0, WORST_CASE)
+        # The first is the main ranking, which an extra attack on one row must not replace.
+        required = {name if name in names else WORST_CASE for name in self.first.settings.attacks}
+        names.sort(key=lambda name: name not in required)
         return {name: self._rank(name) for name in names}
+
+    def measure(self, column: str) -> Measure:
+        """What a ranking goes by. A record has no labels for a fixed adversarial test set."""
+        is_paired = self.attacks.get(column) == "paired"
+        return Measure(column, by_class=not is_paired and not has_balanced_classes(self.first.evaluation))
 
     def key(self, column: str) -> Key:
         """Where a row's scores keep the accuracy of a column."""
@@ -80,10 +70,7 @@ class Board:
         places = {name: {place.row: place for place in ranking} for name, ranking in self.rankings.items()}
         rows = []
         for row, main in next(iter(places.values())).items():
-            rankings = {
-                name: {"rank": each[row].rank, "p_above": each[row].p_above, "p_best": each[row].p_best}
-                for name, each in places.items()
-            }
+            rankings = {name: _as_json(each[row]) for name, each in places.items()}
             rows.append({**row.as_json(), "rank": main.rank, "rankings": rankings})
         return rows
 
@@ -92,31 +79,9 @@ class Board:
         # Rounding makes equal counts equal, whatever the order in which their seeds were summed.
         values = {row: round(value, 12) for row, value in values.items()}
         order = sorted(self.rows, key=lambda row: (-values.get(row, -1), row.label, row.shipped))
-        ranked = [] if self.never_ranked else [row for row in order if row in values and not row.missing]
-        if self.attacks.get(column) == "paired":
-            ranked = _on_one_test_set(ranked, column)
-        verdicts = [self._verdicts(row, column) for row in ranked]
-        places = [Place(row, 1) for row in ranked[:1]]
-        for i, row in enumerate(ranked[1:], 1):
-            rank = places[-1].rank if values[row] == values[ranked[i - 1]] else i + 1
-            above, best = (_on_shared_seeds(verdicts[i], verdicts[other]) for other in (i - 1, 0))
-            overtakes = ranked[i - 1] if round((above[0] - above[1]).mean(), 12) > 0 else None
-            places.append(Place(row, rank, paired_p_value(*above), paired_p_value(*best), overtakes))
-        placed = set(ranked)
-        return places + [Place(row) for row in order if row not in placed]
-
-    def _verdicts(self, row: Row, column: str) -> _BySeed:
-        evaluations = [record.evaluation for record in row.records]
-        seeds: list[Any]
-        if column == WORST_CASE:
-            seeds = [each.worst_case() for each in evaluations]
-        elif self.attacks[column] == "paired":
-            # Rows made from one original count as one example.
-            sets = [each.paired[column] for each in evaluations]
-            seeds = [np.bincount(each.sources, each.right, len(each.right)) for each in sets]
-        else:
-            seeds = [each.robust(column) for each in evaluations]
-        return dict(zip(row.seeds, seeds, strict=True))
+        if self.never_ranked:
+            return [Place(row) for row in order]
+        return rank(order, self.measure(column))
 
 
 def make_boards(records: Iterable[Record], shipped: Iterable[Record] = ()) -> list[Board]:
@@ -125,7 +90,7 @@ def make_boards(records: Iterable[Record], shipped: Iterable[Record] = ()) -> li
     groups = defaultdict(list)
     for row in own:
         groups[row.protocol, row.examples].append(row)
-    for row in group_rows(_not_copies(shipped, own), shipped=True):
+    for row in _not_copies(group_rows(shipped, shipped=True), own):
         if (row.protocol, row.examples) in groups:
             groups[row.protocol, row.examples].append(row)
 
@@ -138,33 +103,30 @@ def make_boards(records: Iterable[Record], shipped: Iterable[Record] = ()) -> li
     return sorted(boards, key=_board_order)
 
 
-def _on_shared_seeds(first: _BySeed, second: _BySeed) -> list[NDArray[np.float64]]:
-    """Each example's share of seeds on which each row is right. Rows that share no seed keep all of theirs.
-
-    A seed draws the clients, so a method on a lucky one would otherwise beat its own mean.
-    """
-    shared = sorted(first.keys() & second.keys())
-    return [np.mean([verdicts[seed] for seed in shared or verdicts], axis=0) for verdicts in (first, second)]
-
-
-def _not_copies(shipped: Iterable[Record], own: Sequence[Row]) -> Iterable[Record]:
-    twins = {(row.protocol, r.method, r.seed, r.weights_hash): r for row in own for r in row.records}
-    for record in shipped:
-        twin = twins.get((record.protocol, record.method, record.seed, record.weights_hash))
-        if twin is None or any(has(record, name) and not has(twin, name) for name in twin.settings.attacks):
-            yield record
-
-
-def _on_one_test_set(rows: list[Row], attack: str) -> list[Row]:
-    """The protocol does not hash a fixed adversarial set, so rank the rows that share the commonest one."""
-    sets = {
-        row: {
-            (each.data_hash, len(each.right)) for each in (r.evaluation.paired[attack] for r in row.records)
-        }
-        for row in rows
+def _as_json(place: Place) -> dict[str, Any]:
+    return {
+        "rank": place.rank,
+        "score": place.score,
+        "seeds": list(place.seeds),
+        "p_above": place.p_above,
+        "p_best": place.p_best,
+        "obstacle": place.obstacle,
     }
-    usual = Counter(each for row in rows for each in sorted(sets[row])).most_common(1)
-    return [row for row in rows if sets[row] == {usual[0][0]}]
+
+
+def _not_copies(shipped: Iterable[Row], own: Sequence[Row]) -> Iterable[Row]:
+    """A row stays whole, since without the seeds that the user has run it would share none with theirs."""
+    twins = {(row.protocol, r.method, r.seed, r.weights_hash): r for row in own for r in row.records}
+
+    def is_copy(row: Row, record: Record) -> bool:
+        twin = twins.get((row.protocol, record.method, record.seed, record.weights_hash))
+        if twin is None:
+            return False
+        return all(has(twin, name) for name in twin.settings.attacks if has(record, name))
+
+    for row in shipped:
+        if not all(is_copy(row, record) for record in row.records):
+            yield row
 
 
 def _title(row: Row) -> str:

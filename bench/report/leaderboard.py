@@ -1,15 +1,18 @@
 """A board's tables: a ranking for each threat, and the breakdown by class group."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bench.records.scores import GROUPS, ROBUST_AVG_COLUMNS, class_groups
+from bench.records.scores import GROUPS, ROBUST_AVG_COLUMNS, class_groups, ranked_attacks
 from bench.report import words
-from bench.report.board import WORST_CASE, Board, Place
+from bench.report.board import Board
 from bench.report.grid import MISSING, Box, Grid, Note, interval, mark_best, number
-from bench.report.row import Key, Row
+from bench.report.measure import WORST_CASE, Measure
+from bench.report.ranking import Place
+from bench.report.row import Key, Row, Stat
 from bench.report.significance import LEVEL
 
 
@@ -28,12 +31,12 @@ def board_grids(board: Board, *, site: bool = False) -> list[Grid]:
     for name, places in board.rankings.items():
         kind = board.attacks.get(name, "norm")
         if kind == "norm":
-            grids.append(_worst_case(board, places, site))
+            grids.append(_worst_case(board, site))
         elif kind == "text":
-            grids.append(_text_attack(board, name, places, site))
+            grids.append(_text_attack(board, name, site))
         else:
             grids += _paired(board, name, places, site)
-    if degenerate := [_name(row).text for row in board.rows if row.is_degenerate]:
+    if degenerate := [name_box(row).text for row in board.rows if row.is_degenerate]:
         for grid in grids:
             grid.notes.append(Note(words.degenerate(sorted(degenerate))))
     grids[0].notes[:0] = [Note(f"{words.setup(board.first)} Accuracies in %.")]
@@ -43,28 +46,29 @@ def board_grids(board: Board, *, site: bool = False) -> list[Grid]:
     return grids + _groups(board, site) + _checkpoints(board)
 
 
-def _worst_case(board: Board, places: list[Place], site: bool) -> Grid:
+def _worst_case(board: Board, site: bool) -> Grid:
     attacks = [name for name, kind in board.attacks.items() if kind == "norm"]
     average = ["robust_avg"] if set(ROBUST_AVG_COLUMNS) <= set(attacks) else []
     columns = [_accuracy(board, name) for name in ("natural", *attacks, *average)]
     # A phone shows only the first few columns, so there the one that ranks comes first.
     columns.insert(0 if site else len(columns), _accuracy(board, WORST_CASE, spell_interval=True))
     title = "Embedding attacks" if board.first.settings.modality == "text" else "Leaderboard"
-    grid = _ranking(board, title, places, columns, site)
-    notes = ["Worst case: right on the clean input and under every attack. It decides the rank."]
+    grid = _ranking(board, title, WORST_CASE, columns, site)
+    decides = "" if _score_note(board, WORST_CASE) else " It decides the rank."
+    notes = [f"Worst case: right on the clean input and under every attack.{decides}"]
     if "aa-fast" in attacks:
         notes.append("aa-fast is a quick screen, and not AutoAttack (AA).")
     grid.notes[:0] = map(Note, notes)
     return grid
 
 
-def _text_attack(board: Board, name: str, places: list[Place], site: bool) -> Grid:
+def _text_attack(board: Board, name: str, site: bool) -> Grid:
     columns = [
         _accuracy(board, "natural"),
         _accuracy(board, name, spell_interval=True),
         _Column(("ASR ↓",), ("asr", name), None, lowest=True),
     ]
-    grid = _ranking(board, words.column_title(name), places, columns, site)
+    grid = _ranking(board, words.column_title(name), name, columns, site)
     grid.notes[:0] = [
         Note("Ranked by accuracy on both texts. ASR: the share of right answers that it breaks.")
     ]
@@ -79,15 +83,12 @@ def _paired(board: Board, name: str, places: list[Place], site: bool) -> list[Gr
         ]
 
     title = words.column_title(name)
-    ranking = _ranking(board, title, places, [_accuracy(board, "natural"), *pair((), "paired", name)], site)
+    ranking = _ranking(board, title, name, [_accuracy(board, "natural"), *pair((), "paired", name)], site)
     note = (
         f"Ranked by accuracy on {title}. ASR: of the rows whose clean original is answered rightly, "
         "the share answered wrongly. Intervals and tests allow for rows that share an original."
     )
     ranking.notes[:0] = [Note(note)]
-    for place in places:
-        if place.row.stat(*board.key(name)) and not (place.rank or place.row.missing or board.never_ranked):
-            ranking.notes.append(Note(f"{_name(place.row).text} is not ranked: its copy of {title} differs."))
 
     lines: list[list[Box]] = []
     rules, columns = set(), pair(())
@@ -98,7 +99,7 @@ def _paired(board: Board, name: str, places: list[Place], site: bool) -> list[Gr
         rules.add(len(lines))
         for place, values in zip(having, _values(having, columns, site), strict=True):
             n = by_kind[place][kind]["n"]
-            lines.append([Box(kind), _name(place.row), Box(f"{n:g}", n), *values])
+            lines.append([Box(kind), name_box(place.row), Box(f"{n:g}", n), *values])
     if not lines:
         return [ranking]
     titles = [("Rows",), *_titles(columns, site)]
@@ -129,7 +130,7 @@ def _groups(board: Board, site: bool) -> list[Grid]:
     for place, values in zip(places, _values(places, columns, site), strict=True):
         worst = place.row.worst_class(names[-1])
         box = Box(f"{100 * worst[1]:.1f} ({worst[0]})", worst[1]) if worst else Box(MISSING)
-        lines.append([_name(place.row), *values, box])
+        lines.append([name_box(place.row), *values, box])
     evaluation = board.first.evaluation
     tested = np.bincount(evaluation.labels, minlength=len(evaluation.class_names))
     members = class_groups(evaluation.train_counts)
@@ -156,7 +157,9 @@ def _checkpoints(board: Board) -> list[Grid]:
         last, best = row.checkpoints["last"], row.checkpoints["best"]
         attack = Box(words.column_title(row.first.settings.track_attack))
         accuracies = [number(each[name]) for each in (last, best) for name in ("natural", "robust")]
-        lines.append([_name(row), attack, *accuracies, Box(f"{best['round'].mean:.0f}", best["round"].mean)])
+        lines.append(
+            [name_box(row), attack, *accuracies, Box(f"{best['round'].mean:.0f}", best["round"].mean)]
+        )
     settings = board.first.settings
     note = (
         "The best checkpoint is the tracked round with the highest robust accuracy on validation examples. "
@@ -169,23 +172,72 @@ def _accuracy(board: Board, name: str, *, spell_interval: bool = False) -> _Colu
     return _Column((words.column_title(name),), board.key(name), ("intervals", name), False, spell_interval)
 
 
-def _ranking(board: Board, title: str, places: list[Place], columns: list[_Column], site: bool) -> Grid:
+def _ranking(board: Board, title: str, name: str, columns: list[_Column], site: bool) -> Grid:
+    places = board.rankings[name]
+    titles = _titles(columns, site)
+    values = _values(places, columns, site)
+    score_note = _score_note(board, name)
+    if score_note:
+        position = 0 if site else len(titles)
+        titles.insert(position, ("Score",))
+        scores = [number(None if place.score is None else Stat(place.score)) for place in places]
+        mark_best(scores)
+        for line, score in zip(values, scores, strict=True):
+            line.insert(position, score)
     lines = []
-    for place, values in zip(places, _values(places, columns, site), strict=True):
+    for place, line in zip(places, values, strict=True):
         rank = Box(f"{place.rank}{' ≈' * place.tied}", place.rank) if place.rank else Box(MISSING)
         seeds = len(place.row.records)
-        lines.append([rank, _name(place.row), *values, Box(str(seeds), seeds)])
-    tie = f"≈: a paired test cannot tell this row from the one ranked above it (p ≥ {LEVEL})."
-    notes = [Note(tie)] if any(place.tied for place in places) else []
-    if len({tuple(place.row.seeds) for place in places if place.rank}) > 1:
+        lines.append([rank, name_box(place.row), *line, Box(str(seeds), seeds)])
+    notes = [score_note] if score_note else []
+    notes += _place_notes(places)
+    return Grid(title, ("Rank", "Method"), [*titles, ("Seeds",)], lines, [*map(Note, notes)])
+
+
+def _score_note(board: Board, name: str) -> str | None:
+    """How the score differs from the column that it is named after, if it does."""
+    ranked = [place for place in board.rankings[name] if place.rank]
+    if not ranked:
+        return None
+    measure = board.measure(name)
+    seeds = list(ranked[0].seeds)
+    departures = []
+    if name == WORST_CASE and any(_has_lost_to_extra_attacks(place.row) for place in ranked):
+        departures.append(f"over {words.RANKED_ATTACKS}")
+    if measure.by_class:
+        sizes = np.unique(board.first.evaluation.labels, return_counts=True)[1]
+        departures.append(f"as a mean over classes, which have {sizes.min():,} to {sizes.max():,} examples")
+    if any(place.row.seeds != seeds for place in ranked):
+        plural = "s" if len(seeds) > 1 else ""
+        departures.append(f"on seed{plural} {', '.join(map(str, seeds))}, which all ranked rows have")
+    if not departures:
+        return None
+    return f"Score decides the rank. It is '{words.column_title(name)}' {'; '.join(departures)}."
+
+
+def _has_lost_to_extra_attacks(row: Row) -> bool:
+    if all(set(each.evaluation.norm_attacks()) == set(ranked_attacks(each)) for each in row.records):
+        return False
+    shown = row.mean(WORST_CASE)
+    return not math.isclose(Measure(WORST_CASE).mean(row, row.seeds), shown, abs_tol=1e-9)
+
+
+def _place_notes(places: Sequence[Place]) -> list[str]:
+    notes = []
+    if any(place.tied for place in places):
         notes.append(
-            Note("Rows differ in their seeds, and so in their clients. Paired tests use shared seeds.")
+            f"≈: cannot be told from the row above. Either p ≥ {LEVEL} over seeds and examples, "
+            "or the two share one seed, which cannot show the luck of training."
         )
     for place in places:
+        name = name_box(place.row).text
         if place.overtakes:
-            names = _name(place.row).text, _name(place.overtakes).text
-            notes.append(Note(f"{names[0]} is above {names[1]} on the seeds that they share."))
-    return Grid(title, ("Rank", "Method"), [*_titles(columns, site), ("Seeds",)], lines, notes)
+            notes.append(
+                f"{name} is above {name_box(place.overtakes).text} in the mean over their shared seeds."
+            )
+        if place.obstacle:
+            notes.append(f"{name} is not ranked: {place.obstacle}.")
+    return notes
 
 
 def _titles(columns: Sequence[_Column], site: bool) -> list[tuple[str, ...]]:
@@ -209,7 +261,7 @@ def _values(places: Sequence[Place], columns: Sequence[_Column], site: bool) -> 
     return lines
 
 
-def _name(row: Row) -> Box:
+def name_box(row: Row) -> Box:
     return Box(f"{row.label} †" if row.shipped else row.label, row=row)
 
 
@@ -218,12 +270,9 @@ def _row_notes(board: Board, site: bool) -> list[Note]:
     if any(len(row.records) > 1 for row in board.rows):
         notes.append(Note("±: the standard deviation over seeds."))
     if any(row.shipped for row in board.rows):
-        notes.append(Note("†: shipped with fedrobustbench, and not run in this folder."))
+        notes.append(Note(words.SHIPPED))
     for row in (place.row for place in next(iter(board.rankings.values()))):
-        name = _name(row).text
-        if row.missing and not board.never_ranked:
-            where = " in at least one seed" if len(row.records) > 1 else ""
-            notes.append(Note(f"{name} is not ranked: it lacks {', '.join(row.missing)}{where}."))
+        name = name_box(row).text
         if not site:
             notes += [Note(f"{name}: {words.flag_title(flag)}. {text}") for flag, text in row.flags.items()]
         links = words.credit_links(row.credit)

@@ -7,6 +7,7 @@ from typing import Any
 from bench._util.files import slug, write_atomically
 from bench.errors import BenchError, unknown
 from bench.records.record import Record
+from bench.report.baseline import contrasts
 from bench.report.board import Board, make_boards
 from bench.report.comparison import beside_the_paper, sheet_grid
 from bench.report.formats import text
@@ -43,6 +44,7 @@ def render(
     format: str = "terminal",
     out: Path | None = None,
     shipped: bool = True,
+    baseline: str | None = None,
 ) -> str:
     """The report's text or, where it goes to files, their paths."""
     format = format.lower()
@@ -50,6 +52,10 @@ def render(
         raise unknown("format", format, FORMATS)
     if profile is not None and profile not in PROFILES:
         raise unknown("profile", profile, PROFILES)
+    if baseline is not None and table is not None:
+        raise BenchError("Give --baseline or --table, not both.")
+    if baseline is not None and format == "html":
+        raise BenchError("The site has no differences from a baseline. Give another --format.")
     if runs == Path("leaderboards") and not runs.exists():
         runs = shipped_folder()
     if format == "json" and out is not None and out.resolve().is_relative_to(runs.resolve()):
@@ -61,17 +67,22 @@ def render(
     if table is not None:
         return _render_sheet(_read_sheet(runs, table, profile, suite), format, out)
     records = _select(runs, suite, profile)
-    if format in _LISTS:
-        content = _LISTS[format](rows(records))
-    else:
-        add_shipped = shipped and runs.resolve() != shipped_folder().resolve()
-        boards = make_boards(records, read_shipped(r.suite for r in records) if add_shipped else ())
-        if out is not None and format == "html":
-            from bench.report.site.pages import write_site
+    only_own = format in _LISTS and baseline is None
+    add_shipped = shipped and not only_own and runs.resolve() != shipped_folder().resolve()
+    boards = make_boards(records, read_shipped(r.suite for r in records) if add_shipped else ())
+    name = slug(suite or "leaderboard")
+    if baseline is not None:
+        name += f"-less-{slug(baseline)}"
+        content = _render_differences(boards, baseline, format)
+    elif format in _LISTS:
+        content = _LISTS[format]([row for board in boards for row in board.as_json()])
+    elif out is not None and format == "html":
+        from bench.report.site.pages import write_site
 
-            return f"{write_site(boards, out)}\n"
+        return f"{write_site(boards, out)}\n"
+    else:
         content = _LAYOUTS[format](sections(boards))
-    return content if out is None else _write(out, slug(suite or "leaderboard"), format, content)
+    return content if out is None else _write(out, name, format, content)
 
 
 def after_run(records: Sequence[Record], runs: Path, table: str | None = None) -> str:
@@ -108,6 +119,13 @@ def _select(runs: Path, suite: str | None, profile: str | None) -> list[Record]:
             "or see the shipped ones with `bench report --runs leaderboards`."
         )
     return records
+
+
+def _render_differences(boards: Sequence[Board], baseline: str, format: str) -> str:
+    found = contrasts(boards, baseline)
+    if format in _LISTS:
+        return _LISTS[format]([line for contrast in found for line in contrast.as_json()])
+    return _LAYOUTS[format]([contrast.section() for contrast in found])
 
 
 def _read_sheet(runs: Path, name: str, profile: str | None, suite: str | None) -> Sheet:

@@ -18,6 +18,8 @@ _COLUMNS = {
     "advglue": "AdvGLUE",
 }
 _FLAGS = {"class-collapse": "Collapse onto few classes", "pgd-gap": "PGD overstates robustness"}
+RANKED_ATTACKS = "the protocol's attacks and any that the audit added"
+SHIPPED = "†: shipped with fedrobustbench, and not run in this folder."
 
 
 def column_title(column: str) -> str:

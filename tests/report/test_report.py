@@ -9,15 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from made_records import first, make_record, save
-from scipy.stats import binomtest, permutation_test
+from scipy.stats import norm
 
 from bench.records.record import Credit, Flag, Paired, Verdicts
 from bench.report.publish import GENERATED, publish, report_files
 from bench.report.rendering import after_run, render, rows
-from bench.report.significance import paired_p_value
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -103,44 +100,6 @@ def test_protocols_are_ranked_apart_and_tuning_is_not():
     ]  # fmt: skip
 
 
-@given(st.integers(0, 3000), st.integers(0, 3000))
-def test_one_seed_gives_mcnemars_exact_test(wins, losses):
-    a = np.array([1.0] * wins + [0.0] * losses + [1.0, 0.0])
-    b = np.array([0.0] * wins + [1.0] * losses + [1.0, 0.0])
-    expected = binomtest(wins, wins + losses).pvalue if wins + losses else 1
-    assert paired_p_value(a, b) == pytest.approx(expected, rel=1e-5, abs=1e-200)
-
-
-def test_several_seeds_agree_with_a_permutation_test():
-    rng = np.random.default_rng(0)
-    a, b = rng.binomial(3, 0.53, 600) / 3, rng.binomial(3, 0.5, 600) / 3
-    reference = permutation_test((a - b,), np.mean, permutation_type="samples", random_state=0).pvalue
-    assert paired_p_value(a, b) == pytest.approx(reference, abs=0.02)
-
-
-def test_rows_that_cannot_be_told_apart_are_marked(tmp_path):
-    # Six disagreements one way give p = 2/64, and five 2/32.
-    records = [make_record(name, robust=k) for name, k in (("top", 51), ("mid", 45), ("low", 40))]
-    assert [row["rankings"]["worst_case"]["p_above"] for row in rows(records)] == [None, 1 / 32, 1 / 16]
-    text = render(save(tmp_path, *records))
-    assert (line_of(text, "mid")[:2], line_of(text, "low")[:3]) == (["2", "mid"], ["3", "≈", "low"])
-
-
-def test_a_lucky_seed_does_not_beat_the_same_method_over_three(tmp_path):
-    three = [make_record("three", seed=seed, robust=k) for seed, k in enumerate((50, 20, 20))]
-
-    def second_row(robust, seed=0):
-        return rows([*three, make_record("one", seed=seed, robust=robust)])[1]["rankings"]["worst_case"]
-
-    assert second_row(50) == {"rank": 2, "p_above": 1, "p_best": 1}
-    assert second_row(56)["p_above"] == 2 / 64
-    assert second_row(50, seed=7)["p_above"] == pytest.approx(2 / 2**30, rel=1e-5)
-    for robust, is_overtaken in ((49, True), (50, False)):
-        text = render(save(tmp_path / str(robust), *three, make_record("one", robust=robust)))
-        assert "Rows differ in their seeds" in text
-        assert ("three is above one on the seeds that they share." in text) == is_overtaken
-
-
 def test_each_text_threat_has_its_own_ranking(tmp_path):
     def record(method, embedding, edited, advglue):
         attacks = dict.fromkeys(("fgsm", "pgd-20", "cw"), first(embedding))
@@ -183,11 +142,18 @@ def advglue_record(method, right, sources, suite="advglue-qqp", **fields):
     return make_record(method, suite=suite, paired={"advglue": paired}, **fields)
 
 
-@pytest.mark.parametrize(("copies", "p"), [(1, 2 / 2**12), (4, 2 / 2**3)])
-def test_rows_made_from_one_original_are_one_example_to_the_paired_test(copies, p):
-    sources = np.arange(12) // copies * copies
-    _, second = rows([advglue_record("fedeat", 12, sources), advglue_record("fedavg", 0, sources, robust=5)])
-    assert second["rankings"]["advglue"]["p_above"] == pytest.approx(p, rel=1e-5)
+def test_rows_made_from_one_original_are_one_example_to_the_test():
+    def p_value(right, sources):
+        records = []
+        for seed in range(3):
+            records.append(advglue_record("fedeat", right, sources, seed=seed))
+            records.append(advglue_record("fedavg", 0, sources, robust=5, seed=seed))
+        return rows(records)[1]["rankings"]["advglue"]["p_above"]
+
+    # A share of 1/3 has the variance 2/9 over 12 rows, or over 3 originals.
+    for copies, n in ((1, 12), (4, 3)):
+        expected = 2 * norm.sf(1 / 3 / math.sqrt(2 / 9 / n))
+        assert p_value(4, np.arange(12) // copies * copies) == pytest.approx(expected, rel=1e-3)
 
 
 def test_every_table_of_a_model_with_one_answer_says_so(tmp_path):
@@ -244,11 +210,19 @@ def test_new_rows_are_ranked_among_shipped_ones_of_their_protocol(tmp_path, ship
     for text in (after_run([mine], runs, None), render(runs)):
         board = text.partition("Class groups")[0]
         assert [line_of(board, name)[:3] for name in ("fedcart", "mine", "fedavg")] == [
-            ["1", "fedcart", "†"], ["2", "mine", "80.00"], ["3", "fedavg", "80.00"],
+            ["1", "fedcart", "†"], ["2", "≈", "mine"], ["3", "≈", "fedavg"],
         ]  # fmt: skip
         assert "fedavg †" not in text and "elsewhere" not in text
     assert [row["method"] for row in json.loads(render(runs, format="json"))] == ["mine", "fedavg"]
     assert "†" not in render(runs, shipped=False) + render(shipped)
+
+
+def test_a_rerun_of_one_shipped_seed_ties_with_the_shipped_row(tmp_path, shipped):
+    three = [make_record("fedcart", seed=seed, robust=k) for seed, k in enumerate((50, 20, 20))]
+    save(shipped, *three, make_record("other", robust=40))
+    text = render(save(tmp_path / "runs", three[0]))
+    assert line_of(text, "fedcart †")[:2] == ["1", "≈"]
+    assert line_of(text, "other †")[0] == "3"
 
 
 def test_without_a_checkout_runs_leaderboards_means_the_shipped_records(cli, shipped):
@@ -288,6 +262,10 @@ def test_damaged_records_are_named_and_the_others_show(cli, tmp_path):
         ("--runs nowhere", "no records in nowhere"),
         ("--format json --out runs/tables", "read as records"),
         ("--format html", "not a page of ours"),
+        ("--baseline fatt", "Did you mean 'fat'"),
+        ("--baseline fat --no-shipped", "nothing to compare it with"),
+        ("--baseline fat --table fedcart-main", "not both"),
+        ("--baseline fat --format html", "another --format"),
     ],
 )
 def test_bad_options_name_their_cause(cli, tmp_path, options, message):
@@ -313,10 +291,10 @@ def test_csv_has_the_json_rows_values(tmp_path):
 
 
 def test_reports_import_no_heavy_library(tmp_path):
-    save(tmp_path / "runs", make_record("fedcart"))
+    save(tmp_path / "runs", *(make_record(name, seed=seed) for name in ("fedcart", "fat") for seed in (0, 1)))
     script = (
         "import sys; from bench.cli.app import app\n"
-        "for words in ('report', 'report --table fedeat-fgsm', 'list tables'):\n"
+        "for words in ('report', 'report --baseline fedcart', 'report --table fedeat-fgsm', 'list tables'):\n"
         "    app(words.split(), standalone_mode=False)\n"
         "assert not {'torch', 'pandas', 'matplotlib', 'scipy'} & sys.modules.keys()"
     )

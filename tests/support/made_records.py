@@ -30,9 +30,10 @@ def make_record(
     paired=None,
     flags=(),
     class_names=CLASSES,
+    labels=None,
     **fields,
 ):
-    """Example i has class i % 10. `attacks` maps names to verdicts; by default each leaves `robust`."""
+    """By default, example i has class i % 10, and each attack leaves `robust`. `attacks` maps names to verdicts."""
     overrides, loaded = overrides or {}, load_suite(suite, profile)
     changed = {key: value for key, value in overrides.items() if key in Settings.model_fields}
     own = {key.rpartition(".")[2]: value for key, value in overrides.items() if key not in changed}
@@ -43,7 +44,7 @@ def make_record(
     evaluation = Evaluation(
         class_names=class_names,
         train_counts=COUNTS,
-        labels=np.arange(len(clean)) % 10,
+        labels=np.arange(len(clean)) % 10 if labels is None else labels,
         clean=clean,
         attacks={k: v if isinstance(v, Verdicts) else Verdicts(right=v) for k, v in attacks.items()},
         paired=paired or {},

@@ -7,8 +7,9 @@ from itertools import repeat
 from typing import Any
 
 from bench.report import words
-from bench.report.board import Board, Place
+from bench.report.board import Board
 from bench.report.grid import interval, number
+from bench.report.ranking import Place
 from bench.report.row import Row, assignments
 from bench.report.sheet import curve, tracked_examples
 from bench.settings import TUNABLE
@@ -48,6 +49,7 @@ def entry_facts(board: Board, place: Place) -> dict[str, Any]:
     return {
         "row": row,
         "rank": place.rank,
+        "obstacle": place.obstacle,
         "setup": words.setup(first),
         "results": results,
         "bar_titles": [words.column_title(column) for column in ("natural", robust) if column],
