@@ -9,6 +9,7 @@ from bench.errors import BenchError
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
     from torch import Tensor, nn
+    from torch.utils.data import DataLoader, Dataset
 
     from bench.core.attack import AnyAttack
     from bench.core.defence import Defence
@@ -19,14 +20,14 @@ if TYPE_CHECKING:
 
 def evaluate(
     model: "nn.Module",
-    x: "Tensor | NDArray[Any] | Sequence[str] | Sequence[tuple[str, str]]",
-    y: "Tensor | ArrayLike",
+    x: "Tensor | NDArray[Any] | Sequence[str] | Sequence[tuple[str, str]] | Dataset[Any] | DataLoader[Any]",
+    y: "Tensor | ArrayLike | None" = None,
     *,
     eps: float | str,
     norm: Literal["linf", "l2"] = "linf",
     attacks: "Sequence[str | type[AnyAttack]]" = (),
     limit: int | None = None,
-    class_names: Sequence[str] | None = None,
+    class_names: Sequence[str] | str | Path | None = None,
     sweep: Sequence[float | str] = (),
     save: str | Path | None = None,
     sheet: str | Path | None = None,
@@ -41,14 +42,14 @@ def evaluate(
     """Attacks and audits a classifier, on its own device, and leaves it as it was.
 
     `x` holds images as the model takes them, in [0, 1] or as uint8, or texts if there is a `tokenizer`.
-    `y` holds the indices of the model's outputs, or names from `class_names`. The other arguments are the
-    options of `bench eval`. Bad input raises BenchError.
+    `y` holds the indices of the model's outputs, or names from `class_names`. Without `y`, `x` is a
+    Dataset or a DataLoader. The other arguments are the options of `bench eval`. Bad input raises BenchError.
     """
     from bench._util.progress import Progress
     from bench.standalone import front
     from bench.standalone.inputs import inputs_in_memory
     from bench.standalone.networks import Network
-    from bench.standalone.options import Options
+    from bench.standalone.options import Options, class_list
 
     attack_names, attack_classes = _names_and_classes(attacks)
     options = Options(
@@ -59,7 +60,7 @@ def evaluate(
         attacks=attack_names,
         plugins=[*_paths(plugins), *attack_classes],
         limit=limit,
-        classes=None if class_names is None else [str(name) for name in class_names],
+        classes=class_list(class_names),
         sweep=_several(sweep),
         save=save,
         sheet=sheet,

@@ -24,7 +24,7 @@ def evaluate(
     sheet: Annotated[Path | None, typer.Option(help="Draw some of them to this .png or .pdf.")] = None,
     sweep: Annotated[str | None, typer.Option(help="More radii, as in 2/255,4/255,16/255.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw accuracy against ε to this file.")] = None,
-    classes: Annotated[str | None, typer.Option(help="The model's outputs in order: cat,dog.")] = None,
+    classes: Annotated[str | None, typer.Option(help="The outputs in order: cat,dog or a file.")] = None,
     input_column: Annotated[list[str] | None, typer.Option(help="Of images or texts; two for pairs.")] = None,
     label_column: Annotated[str | None, typer.Option(help="The column of classes.")] = None,
     image_size: Annotated[int | None, typer.Option(help="Resize and crop image files to this side.")] = None,
@@ -37,7 +37,7 @@ def evaluate(
     from bench._util.progress import Progress
     from bench.plugins.files import describe
     from bench.standalone import front
-    from bench.standalone.options import Options
+    from bench.standalone.options import Options, class_list
 
     options = Options(
         eps=eps,
@@ -47,7 +47,7 @@ def evaluate(
         attacks=attack or (),
         plugins=plugin or (),
         limit=limit,
-        classes=_listed(classes),
+        classes=class_list(_listed(classes) if "," in (classes or "") else classes),
         sweep=_listed(sweep),
         save=save,
         sheet=sheet,

@@ -77,6 +77,9 @@ class Source:
     """Each training example's client, where the data says."""
     notes: tuple[str, ...] = ()
     """What the record should say, such as how many repeated texts were left out."""
+    train_rows: NDArray[np.int64] | None = None
+    test_rows: NDArray[np.int64] | None = None
+    """Each example's row in the user's file, if the examples were put in another order."""
 
 
 def plain(text: Text) -> str:

@@ -37,6 +37,8 @@ class Split:
     data: Data
     notes: tuple[str, ...] = ()
     tracked: Tracked | None = None
+    test_rows: Indices | None = None
+    """Each test example's row in the data as it was given."""
 
     @property
     def train_counts(self) -> list[int]:
@@ -91,8 +93,11 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         trained = [rows[np.isin(rows, train_rows)] for rows in kept]
         tracked, note = _tracked(source, spare, trained, settings)
         notes = (*notes, note) if note else notes
+    file_rows = source.train_rows if held_from is source.train else source.test_rows
+    given_rows = test_rows if file_rows is None else file_rows[test_rows]
+    test = held_from[test_rows]
     return Split(
-        source.train[train_rows], clients, held_from[test_rows], source.class_names, data, notes, tracked
+        source.train[train_rows], clients, test, source.class_names, data, notes, tracked, given_rows
     )
 
 

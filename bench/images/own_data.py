@@ -1,45 +1,29 @@
 """A user's own images: an .npz file, a folder of classes, a table, or a Hub data set."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from bench._util.hashing import digest_arrays
 from bench.core.examples import Examples, Source
-from bench.data.sampling import Indices
 from bench.errors import BenchError
 from bench.images.data_sets import IMAGE_NAMES, load_published
 from bench.images.torchvision_layouts import LAYOUTS
-from bench.loading.image_cache import content_order
-from bench.loading.labels import Column, check_trainable, encode_labels, encode_owners
+from bench.loading.image_files import File, file_pixels, is_image_name
+from bench.loading.image_folders import class_of, find_images
+from bench.loading.labels import Column, encode_owners, training_labels
 from bench.loading.pixels import Archive, Pixels, label_values, pixels_in_memory
-from bench.loading.table_files import Table
-from bench.loading.tables import (
-    LABEL_NAMES,
-    TEST_NAMES,
-    TRAIN_NAMES,
-    client_column,
-    label_column,
-    locate,
-    open_tables,
-    train_and_test,
-    with_test_data,
-)
+from bench.loading.repeats import without_repeats
+from bench.loading.splits import TEST_NAMES, TRAIN_NAMES, train_and_test, unused_note, with_test_data
+from bench.loading.table_files import LABEL_NAMES, Table
+from bench.loading.tables import client_column, label_column, locate, open_tables
 from bench.settings import Settings
 
-_IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _IMAGE_COLUMNS = ("image", "img", "file_name", "image_path", "file_path", "path", "file")
 _INPUT_ARRAYS = ("x", "images", "data")
-_GREY_MODES = ("1", "L", "LA", "I;16", "I;16B")
-
-ImageFile = Path | io.BytesIO
 
 
 @dataclass(frozen=True)
@@ -47,29 +31,35 @@ class ImageSplit:
     pixels: Pixels
     labels: Column
     clients: Column | None = None
+    notes: tuple[str, ...] = ()
 
 
 def load_user_images(settings: Settings) -> Source:
     test_splits = open_images(settings.test_data, settings) if settings.test_data else None
     splits = with_test_data(open_images(settings.data, settings, clients=True), test_splits)
-    labels, class_names = encode_labels([split.labels for split in splits])
-    check_trainable(settings.data, labels[0], class_names)
+    labels, class_names = training_labels(settings.data, [split.labels for split in splits])
     if splits[0].pixels.shape != splits[-1].pixels.shape:
         raise BenchError(
             f"The training images are {splits[0].pixels.shape} and the test images "
             f"{splits[-1].pixels.shape}, as channels, height and width. They must agree."
         )
     owners = encode_owners(splits[0].clients) if splits[0].clients else None
-    parts: list[Examples] = []
-    arrays = []
-    for split, y in zip(splits, labels, strict=True):
-        x = split.pixels.load()
-        order = content_order(x, y, *([owners] if owners is not None and not parts else []))
-        if owners is not None and not parts:
-            arrays.append(owners := owners[order])
-        arrays += [x := x[order], y[order]]
-        parts.append(Examples(torch.from_numpy(x), torch.from_numpy(y[order])))
-    return Source(parts[0], parts[1] if parts[1:] else None, class_names, digest_arrays(*arrays), owners)
+    # Putting them in order makes a second copy.
+    splits[0].pixels.check_memory(
+        sum(split.pixels.size for split in splits), 2 * splits[0].pixels.value_bytes
+    )
+    images = [torch.from_numpy(split.pixels.load()) for split in splits]
+    if images[0].dtype != images[-1].dtype:  # Repeats are found by their bytes.
+        images = [x / 255 if x.dtype == torch.uint8 else x for x in images]
+    train = Examples(images[0], torch.from_numpy(labels[0]))
+    test = Examples(images[1], torch.from_numpy(labels[1])) if splits[1:] else None
+    notes = tuple(dict.fromkeys(splits[0].notes + splits[-1].notes))
+    source = without_repeats(Source(train, test, class_names, "", owners, notes), settings.data)
+
+    arrays = [] if source.owners is None else [source.owners]
+    for examples in filter(None, (source.train, source.test)):
+        arrays += [examples.inputs.numpy(), examples.labels.numpy()]
+    return replace(source, hash=digest_arrays(*arrays))
 
 
 def open_images(data: str, settings: Settings, *, clients: bool = False) -> list[ImageSplit]:
@@ -112,7 +102,7 @@ def image_column(table: Table, settings: Settings) -> str | None:
     def holds_images(column: str) -> bool:
         if type(table.feature(column)).__name__ == "Image":
             return True
-        return str(table.values(column)[0]).strip().lower().endswith(_IMAGE_SUFFIXES)
+        return is_image_name(str(table.values(column)[0]).strip())
 
     if settings.input_columns:
         candidates = [table.require(name) for name in settings.input_columns[:1]]
@@ -128,18 +118,19 @@ def table_images(table: Table, data: str, settings: Settings) -> ImageSplit:
             f"{table.origin} has no column of images or file names, among {', '.join(table.columns)}. "
             'For texts, set modality = "text"; otherwise set input_columns.'
         )
-    labels, home = label_column(table, settings), locate(data) or Path()
+    labels = label_column(table, settings)
+    home = locate(data) or Path()
     home = home.parent if home.is_file() else home
     cells = table.values(column) if table.dataset is None else table.dataset.data.column(column)
 
-    def file(row: int) -> ImageFile:
+    def file(row: int) -> File:
         cell = cells[row] if table.dataset is None else cells[row].as_py()
         if isinstance(cell, dict):
             return io.BytesIO(cell["bytes"]) if cell.get("bytes") else home / (cell.get("path") or "")
         return home / str(cell).strip().replace("\\", "/")
 
-    pixels = _decoded(table.origin, len(labels.values), file, table.place, settings)
-    return ImageSplit(pixels, labels, client_column(table, settings))
+    pixels = file_pixels(table.origin, len(labels.values), file, table.place, settings.image_size)
+    return ImageSplit(pixels, labels, client_column(table, settings), table.notes)
 
 
 def _archive(archive: Archive, settings: Settings) -> list[ImageSplit]:
@@ -164,12 +155,19 @@ def _archive(archive: Archive, settings: Settings) -> list[ImageSplit]:
             f"{archive.path} has no array named {inputs[0]}, only {', '.join(archive.names) or 'none'}. "
             "Write it with numpy.savez(file, x=images, y=labels)."
         )
+    chosen = train_and_test(str(archive.path), found)
+    notes = unused_note([name for key, (_, name) in found.items() if key not in chosen])
     splits: list[ImageSplit] = []
-    for split, name in train_and_test(str(archive.path), found):
+    for key in chosen:
+        split, name = found[key]
         pixels = Pixels(f"'{name}' in {archive.path}", *archive.reader(name))
-        splits.append(ImageSplit(pixels, column(labels, split, pixels.size)))
-        if settings.client_column and len(splits) == 1:
-            splits[0] = replace(splits[0], clients=column([settings.client_column], split, pixels.size))
+        y = column(labels, split, pixels.size)
+        if not settings.label_column and "output_names" in archive.names:  # As --save writes them.
+            y = replace(y, names=[str(each) for each in archive.whole("output_names")])
+        clients = None
+        if settings.client_column and not splits:
+            clients = column([settings.client_column], split, pixels.size)
+        splits.append(ImageSplit(pixels, y, clients, notes))
     return splits
 
 
@@ -187,87 +185,15 @@ def _published(folder: Path) -> list[ImageSplit] | None:
     return None
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.glob(pattern)
-        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    )
-
-
 def _class_folders(root: Path, settings: Settings) -> list[ImageSplit] | None:
-    folders = {folder.name: folder for folder in _visible(root, "*") if folder.is_dir()}
-    # A class may be called "train", so a split is a folder that holds folders.
-    named = {
-        name: folder
-        for name, folder in folders.items()
-        if name.lower() in TRAIN_NAMES + TEST_NAMES and any(each.is_dir() for each in _visible(folder, "*"))
-    }
-    splits = [_classes(home, settings) for home in (train_and_test(str(root), named) if named else [root])]
-    if not any(splits) and any(file.suffix.lower() in _IMAGE_SUFFIXES for file in _visible(root, "*")):
-        raise BenchError(
-            f"Put the images of {root} in a folder for each class, or list them in a metadata.csv."
-        )
-    return [split for split in splits if split] or None
+    homes, notes = find_images(root)
 
+    def split(home: Path, files: list[Path]) -> ImageSplit:
+        def place(row: int) -> str:
+            return str(files[row])
 
-def _classes(home: Path, settings: Settings) -> ImageSplit | None:
-    files = [
-        (folder.name, file)
-        for folder in _visible(home, "*")
-        if folder.is_dir()
-        for file in _visible(folder, "**/*")
-        if file.suffix.lower() in _IMAGE_SUFFIXES
-    ]
-    if not files:
-        return None
+        labels = Column([class_of(file, home) for file in files], place, kind="folders")
+        pixels = file_pixels(str(home), len(files), files.__getitem__, place, settings.image_size)
+        return ImageSplit(pixels, labels, notes=notes)
 
-    def place(row: int) -> str:
-        return str(files[row][1])
-
-    pixels = _decoded(str(home), len(files), lambda row: files[row][1], place, settings)
-    return ImageSplit(pixels, Column([name for name, _ in files], place, kind="folders"))
-
-
-def _decoded(
-    origin: str, size: int, file: Callable[[int], ImageFile], place: Callable[[int], str], settings: Settings
-) -> Pixels:
-    def opened(row: int, use: Callable[[Image.Image], Any]) -> Any:
-        try:
-            with Image.open(file(row)) as image:
-                return use(image)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise BenchError(f"Cannot read the image at {place(row)}: {error}") from None
-
-    grey = all(opened(row, lambda image: image.mode in _GREY_MODES) for row in range(size))
-
-    def decode(row: int) -> NDArray[np.uint8]:
-        values: NDArray[np.uint8] = opened(row, lambda image: _array(image, grey, settings.image_size))
-        return values
-
-    shape = decode(0).shape
-
-    def read(rows: Indices) -> NDArray[np.uint8]:
-        images = np.empty((len(rows), *shape), np.uint8)
-        for index, row in enumerate(rows.tolist()):
-            if (values := decode(row)).shape != shape:
-                raise BenchError(
-                    f"The image at {place(row)} is {values.shape[2]}×{values.shape[1]}, and the one at "
-                    f"{place(0)} is {shape[2]}×{shape[1]}. Set image_size to resize them all."
-                )
-            images[index] = values
-        return images
-
-    return Pixels(origin, size, read, "chw")
-
-
-def _array(image: Image.Image, grey: bool, side: int | None) -> NDArray[np.uint8]:
-    image = ImageOps.exif_transpose(image)
-    if image.mode in ("I", "F"):
-        raise ValueError("its values have no fixed range; save it with 8 or 16 bits for each channel")
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    image = image.convert("L" if grey else "RGB")
-    if side and image.size != (side, side):
-        image = ImageOps.fit(image, (side, side), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    return [split(home, files) for home, files in homes.items()] or None

@@ -88,13 +88,8 @@ def _hash(arrays: dict[str, NDArray[Any]]) -> str:
     return digest_arrays(*(arrays[name] for name in sorted(arrays)))
 
 
-def content_order(images: NDArray[Any], *tie_breakers: NDArray[np.int64]) -> NDArray[np.int64]:
+def _in_content_order(images: NDArray[Any], labels: NDArray[np.int64]) -> Part:
     """Copies of one data set differ in row order; sorted by content, they give the same splits."""
     keys = np.array([hashlib.sha256(image.tobytes()).digest() for image in images])
-    order: NDArray[np.int64] = np.lexsort((*tie_breakers, keys))
-    return order
-
-
-def _in_content_order(images: NDArray[Any], labels: NDArray[np.int64]) -> Part:
-    order = content_order(images, labels)
+    order = np.lexsort((labels, keys))
     return np.ascontiguousarray(images[order]), labels[order]

@@ -5,18 +5,21 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from bench.data.sampling import Indices
 from bench.errors import BenchError, unknown
-from bench.loading.labels import Column, encode_labels, is_numbered
+from bench.loading.labels import Column, distinct_names, encode_labels, is_numbered
 
 Reading = dict[str, int]
 """An output for each class."""
 
 _SHORT_FORMS = {"neg": "negative", "neu": "neutral", "pos": "positive"}
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s_/-]+(?=[^\W_])")
+# As in ImageNet's "tabby, tabby cat", and in "n02123045 tabby, tabby cat" with its WordNet id.
+_BETWEEN_SYNONYMS = re.compile(r"[,\t]|(?<=^n[0-9]{8}) ")
 _ADVICE = "Name the model's outputs in order, as the data spells them, with --classes or class_names."
 
 
@@ -32,6 +35,8 @@ class Outputs:
 class Match:
     labels: Indices
     """The output that is right for each test example."""
+    data_labels: Indices
+    """Each test example's class in the data's own order, whatever the model."""
     class_names: list[str]
     """A name for each output, which is the data's if it has one."""
     how: str
@@ -43,7 +48,8 @@ def match_labels(columns: Sequence[Column], outputs: Outputs) -> Match:
         raise BenchError(
             f"{len(outputs.names)} class names were given, but the model has {outputs.count} outputs."
         )
-    encoded, classes = encode_labels(columns)
+    known = outputs.names if outputs.declared or columns[-1].kind != "indices" else None
+    encoded, classes = encode_labels(columns, known or ())
     tested = [classes[label] for label in np.unique(encoded[-1])]
     readings = _readings(columns[-1], classes, tested, outputs)
     if not readings:
@@ -63,7 +69,24 @@ def match_labels(columns: Sequence[Column], outputs: Outputs) -> Match:
         for name, output in reading.items():
             class_names[output] = name
     places = np.array([reading.get(name, -1) for name in classes])
-    return Match(places[encoded[-1]], class_names, how)
+    return Match(places[encoded[-1]], encoded[-1], class_names, how)
+
+
+def read_class_names(path: Path) -> list[str]:
+    """A file with a line for each of a model's outputs."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").strip().split("\n")
+    except (OSError, ValueError) as error:
+        raise BenchError(
+            f"Cannot read the class names in {path}: {error}. "
+            "List the names, or give a UTF-8 file with one on each line."
+        ) from None
+    names = [line.strip() for line in lines]
+    if "" in names:
+        raise BenchError(
+            f"{path}, line {names.index('') + 1} is empty. Each line must name one of the outputs."
+        )
+    return names
 
 
 def _readings(
@@ -105,6 +128,8 @@ def _by_position(column: Column, classes: list[str], outputs: Outputs) -> list[t
         orders = [("in sorted order", classes)]
     elif column.kind == "folders" and not _has_names(outputs):
         orders = _folder_orders(classes, outputs.count)
+    elif column.kind != "indices" and list(map(int, classes)) == list(range(1, outputs.count + 1)):
+        orders = [("by number, counting from 1", classes)]
     for how, order in orders:
         if len(order) == outputs.count and set(classes) <= set(order):
             readings.append((how, {name: output for output, name in enumerate(order)}))
@@ -136,10 +161,11 @@ def _by_name(classes: Sequence[str], names: Sequence[str]) -> Reading:
     exact = defaultdict(set)
     alike = defaultdict(set)
     synonyms = defaultdict(set)
-    for output, name in enumerate(names):
+    for output, name in enumerate(distinct_names(names)):
         exact[name].add(output)
+    for output, name in enumerate(names):
         alike[_key(name)].add(output)
-        for synonym in name.split(","):  # As in ImageNet's "tabby, tabby cat".
+        for synonym in _BETWEEN_SYNONYMS.split(name):
             synonyms[_key(synonym)].add(output)
     reading = {}
     for name in classes:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -34,7 +35,9 @@ class Pixels:
     def __init__(self, origin: str, size: int, read: Reader, layout: str | None = None) -> None:
         if not size:
             raise BenchError(f"{origin} holds no examples.")
-        self.origin, self.size, self._read = origin, size, read
+        self.origin = origin
+        self.size = size
+        self._read = read
         first = read(np.arange(1))
         self.given = given = first.shape[1:]
         if first.dtype.kind not in "buif" or len(given) not in (1, 2, 3) or not first.size:
@@ -42,6 +45,7 @@ class Pixels:
                 f"{origin} must hold numbers as N×C×H×W, but it is {first.dtype} of shape {(size, *given)}."
             )
         self._whole = first.dtype.kind in "ui"
+        self.value_bytes = 1 if self._whole else 4
         channels_last = given[-1] in _CHANNELS and given[0] not in _CHANNELS
         self.layout = layout or ("flat", "hw", "hwc" if channels_last else "chw")[len(given) - 1]
         self.shape = tuple(self[np.arange(1)].shape[1:])
@@ -63,6 +67,16 @@ class Pixels:
     def chunks(self, rows: Indices) -> Iterator[Indices]:
         step = max(1, _VALUES_AT_ONCE // math.prod(self.given))
         return (rows[start : start + step] for start in range(0, len(rows), step))
+
+    def check_memory(self, images: int, bytes_per_value: int) -> None:
+        """Refuses at once what would otherwise be decoded for minutes, until the system ends the process."""
+        needed = images * math.prod(self.shape) * bytes_per_value
+        memory = psutil.virtual_memory().total
+        if needed > memory:
+            raise BenchError(
+                f"{images} images of {self.origin}, at {self.shape[2]}×{self.shape[1]}, need {needed / 1e9:.0f} GB "
+                f"of memory, and this machine has {memory / 1e9:.0f} GB. Lower image_size, or use fewer images."
+            )
 
     def check(self, rows: Indices) -> None:
         """Refuses values that are not pixels. Clamping those would attack other inputs than the user's."""
@@ -107,6 +121,10 @@ class LazyExamples(Examples):
 
 def pixels_in_memory(origin: str, x: Any, layout: str | None = None) -> Pixels:
     """`x` is a tensor or an array, which is not copied."""
+    if isinstance(x, list | tuple) and len(x) and hasattr(x[0], "getbands"):
+        raise BenchError(
+            f"{origin} holds PIL images. Convert them as the model takes them, as ToTensor does."
+        )
     if isinstance(x, list | tuple) and len(x) and isinstance(x[0], Tensor | np.ndarray):
         if len({tuple(each.shape) for each in x}) > 1:
             raise BenchError(f"The images of {origin} differ in size.")

@@ -1,20 +1,26 @@
 """Tables as people save them: CSV, JSON Lines, Parquet, or a split of a Hub data set."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from bench.errors import BenchError, unknown
+from bench.loading.csv_files import read_csv
 
-_SEPARATORS = ",;\t|"
-_ROWS_ABOVE_HEADER = 30
-_LONGEST_CELL = 2**31 - 1
+LABEL_NAMES = (
+    "label",
+    "labels",
+    "class",
+    "category",
+    "target",
+    "fine_label",
+    "condition_label",
+    "sentiment",
+    "y",
+)
 _JSON_FORM = 'Write one object such as {"text": "...", "label": 0} on each line, or one array of them.'
 
 
@@ -32,6 +38,7 @@ class Table:
     """Each row's line in the file."""
     dataset: Any = None
     """The `datasets.Dataset` behind it, if there is one."""
+    notes: tuple[str, ...] = ()
 
     def place(self, row: int) -> str:
         return f"{self.origin}, {f'line {self.lines[row]}' if self.lines else f'row {row + 1}'}"
@@ -66,8 +73,7 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
-def read_table(path: Path, label_names: Sequence[str]) -> Table:
-    """The header of a CSV file is its first row that has one of `label_names`."""
+def read_table(path: Path, label_column: str | None) -> Table:
     if not is_table(path):
         raise BenchError(f"Cannot read {path}: a table must be a .csv, .tsv, .jsonl, .json or .parquet file.")
     try:
@@ -79,7 +85,7 @@ def read_table(path: Path, label_names: Sequence[str]) -> Table:
     except (OSError, ValueError) as error:
         raise BenchError(f"Cannot read {path}: {error}") from None
     if path.suffix.lower() in (".csv", ".tsv"):
-        return _read_csv(path, text, label_names)
+        return _read_csv(path, text, label_column)
     return _read_json(path, text)
 
 
@@ -107,64 +113,27 @@ def _read_json(path: Path, text: str) -> Table:
         raise BenchError(f"{place} is not valid JSON: {error}. {_JSON_FORM}") from None
     if not all(isinstance(row, dict) for row in rows):
         raise BenchError(f"{path} has an example that is not an object. {_JSON_FORM}")
-    columns = {column_key(key): key for key in dict.fromkeys(key for row in rows for key in row)}
-    rows = [{columns[column_key(key)]: value for key, value in row.items()} for row in rows]
-    return Table(str(path), list(columns.values()), lambda column: [row.get(column) for row in rows], lines)
+    columns: dict[str, str] = {}
+    cells = []
+    for row in rows:
+        cells.append({columns.setdefault(column_key(key), key): value for key, value in row.items()})
+        if len(cells[-1]) < len(row):
+            raise BenchError(
+                f"{path}: example {len(cells)} has two keys of one name, among {', '.join(row)!a}."
+            )
+    return Table(str(path), list(columns.values()), lambda column: [row.get(column) for row in cells], lines)
 
 
-def _read_csv(path: Path, text: str, label_names: Sequence[str]) -> Table:
-    """Not by pandas, which joins the rows after a stray quotation mark, or else fails without naming the line."""
-    csv.field_size_limit(_LONGEST_CELL)
-    physical = list(io.StringIO(text))
-    top, separator, header = _find_header(path, physical, label_names)
-    try:
-        rows, lines = _split(path, physical, top, separator, header, quoted=True)
-    except BenchError:
-        if separator != "\t":
-            raise
-        # Tab-separated files, such as GLUE's, often give quotation marks no meaning.
-        rows, lines = _split(path, physical, top, separator, header, quoted=False)
-    names = [name for name in header if name]
-    return Table(str(path), names, lambda column: [row[header.index(column)] for row in rows], lines)
+def _read_csv(path: Path, text: str, label_column: str | None) -> Table:
+    label_keys = {column_key(name) for name in ([label_column] if label_column else LABEL_NAMES)}
 
+    def is_header(cells: list[str]) -> bool:
+        return bool(label_column or {"text", "sentence", "filename"} & set(map(column_key, cells)))
 
-def _find_header(path: Path, physical: list[str], label_names: Sequence[str]) -> tuple[int, str, list[str]]:
-    keys = {column_key(name) for name in label_names}
-    for top, line in enumerate(islice(physical, _ROWS_ABOVE_HEADER)):
-        for separator in _SEPARATORS:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-            if sum(map(bool, cells)) > 1 and keys & set(map(column_key, cells)):
-                return top, separator, cells
-    first = next((line.strip() for line in physical if line.strip()), "")
-    raise BenchError(
-        f"{path} has no header row with a column named {' or '.join(label_names[:3])}; "
-        f"it begins {first!r:.80}. Add a header, or set label_column."
-    )
+    header, rows = read_csv(path, text, lambda cell: column_key(cell) in label_keys, is_header)
 
+    def values(column: str) -> list[Any]:
+        index = header.index(column)
+        return [cells[index] for cells in rows.values()]
 
-def _split(
-    path: Path, physical: list[str], top: int, separator: str, header: list[str], *, quoted: bool
-) -> tuple[list[list[str]], list[int]]:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        physical[top + 1 :], delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
-    )
-    width = max(index for index, name in enumerate(header) if name) + 1
-    rows, lines, line = [], [], top + 2
-    try:
-        for cells in reader:
-            stripped = [cell.strip() for cell in cells]
-            if any(stripped) and stripped != header:
-                if any(stripped[width:]):
-                    raise csv.Error(f"it has {len(cells)} cells, and the header has {width}")
-                rows.append(cells + [""] * (width - len(cells)))
-                lines.append(line)
-            line = top + 2 + reader.line_num
-    except csv.Error as error:
-        raise BenchError(
-            f"{path}, line {line}: {error}. Put a text that holds {separator!r} in quotation marks, and "
-            "double the quotation marks inside it."
-        ) from None
-    return rows, lines
+    return Table(str(path), [name for name in header if name], values, list(rows))

@@ -2,33 +2,21 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 from bench.core.examples import Text
 from bench.errors import BenchError
 from bench.loading.hub_data import load_splits, local_folder
-from bench.loading.labels import Column
-from bench.loading.table_files import Table, from_dataset, is_table, read_table
+from bench.loading.labels import Column, check_characters
+from bench.loading.splits import role, train_and_test, unused_note
+from bench.loading.table_files import LABEL_NAMES, Table, from_dataset, is_table, read_table
 from bench.settings import Settings
 
-T = TypeVar("T")
-
-LABEL_NAMES = (
-    "label",
-    "labels",
-    "class",
-    "category",
-    "target",
-    "fine_label",
-    "condition_label",
-    "sentiment",
-    "y",
-)
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "validation", "validation_matched", "valid", "val", "dev")
 _TEXT_NAMES = (
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),
@@ -39,27 +27,6 @@ _TEXT_NAMES = (
     ("sentence",),
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
-
-
-def with_test_data(splits: list[T], test_splits: list[T] | None) -> list[T]:
-    """The training split, and then the test split if there is one. `test_data` wins over the data's own."""
-    return splits if test_splits is None else [splits[0], test_splits[-1]]
-
-
-def train_and_test(origin: str, splits: Mapping[str, T]) -> list[T]:
-    """The training and test splits among named ones, or the only one that there is."""
-    lowered = {name.lower(): split for name, split in splits.items()}
-    found = [
-        next((lowered[name] for name in names if name in lowered), None)
-        for names in (TRAIN_NAMES, TEST_NAMES)
-    ]
-    if chosen := [split for split in found if split is not None]:
-        return chosen
-    if len(splits) != 1:
-        raise BenchError(
-            f"{origin} has no split named train or test. It has: {', '.join(splits) or 'nothing'}."
-        )
-    return list(splits.values())
 
 
 def locate(data: str, built_in: Sequence[str] = ()) -> Path | None:
@@ -77,23 +44,36 @@ def locate(data: str, built_in: Sequence[str] = ()) -> Path | None:
 
 
 def open_tables(data: str, settings: Settings) -> list[Table]:
+    """The training and test splits, or the only one."""
     path = locate(data)
-    names = [settings.label_column] if settings.label_column else LABEL_NAMES
-    if path and path.is_file():
-        splits = {"train": read_table(path, names)}
-    elif path and (files := _split_files(path)):
-        splits = {name: read_table(file, names) for name, file in files.items()}
-    else:
+    files = _split_files(path) if path else {}
+    loaded = {}
+    if not files:
         hub_id, _, config = data.partition(":")
         loaded = load_splits(hub_id, hub_id, config or None, folder=path)
-        splits = {name: from_dataset(f"{data} ({name})", dataset) for name, dataset in loaded.items()}
-    if len(splits) > 1:  # Test labels are often withheld; the validation split then stands in.
-        splits = {name: table for name, table in splits.items() if not _is_withheld(name, table, names)}
-    tables = train_and_test(data, splits)
+
+    @cache
+    def table_of(split: str) -> Table:
+        if files:
+            return read_table(files[split], settings.label_column)
+        return from_dataset(f"{data} ({split})", loaded[split])
+
+    splits = list(files or loaded)
+    labelled = list(splits)
+    chosen = train_and_test(data, labelled)
+    # Test labels are often withheld. A validation split then stands in.
+    while labelled[1:] and _is_withheld(table_of(chosen[-1]), table_of(chosen[0]), settings):
+        labelled.remove(chosen[-1])
+        chosen = train_and_test(data, labelled)
+    tables = [table_of(split) for split in chosen]
     for table in tables:
         if not table.columns or not len(label_column(table, settings).values):
             raise BenchError(f"{table.origin} holds no examples.")
-    return tables
+
+    notes = unused_note([split for split in splits if split not in chosen])
+    if not settings.label_column and not tables[0].find(LABEL_NAMES):
+        notes += (f"The classes are the column '{_label_name(tables[0], settings)}', whose values repeat.",)
+    return [replace(table, notes=notes) for table in tables]
 
 
 def label_column(table: Table, settings: Settings) -> Column:
@@ -114,36 +94,52 @@ def texts_of(table: Table, settings: Settings) -> list[Text]:
         for row, value in enumerate(table.values(name)):
             if value is None or isinstance(value, list | dict | bytes) or not str(value).strip():
                 raise BenchError(f"{table.place(row)}: '{name}' must hold a text, but it is {value!r:.60}.")
+            check_characters(str(value), table.place(row))
             texts.append(unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip())
         columns.append(texts)
     return list(zip(*columns, strict=True))
 
 
-def _split_files(folder: Path) -> dict[str, Path]:
-    """A folder's table files by split, unless it is laid out in shards that `datasets` must join."""
-    files = {file.stem.lower(): file for file in sorted(folder.glob("[!.]*")) if is_table(file)}
-    if any(name.startswith(("train-", "test-")) for name in files):
-        return {}
-    named = {name: file for name, file in files.items() if name in TRAIN_NAMES + TEST_NAMES}
-    if "metadata" in files:
-        return {"train": files["metadata"]}
-    return named or (files if len(files) == 1 else {})
+def _split_files(path: Path) -> dict[str, Path]:
+    """The table files by split. Empty if `datasets` has to find them, or to join Parquet shards."""
+    if path.is_file():
+        return {"train": path}
+    files: dict[str, Path] = {}
+    for file in sorted(filter(is_table, path.glob("[!.]*"))):
+        if files.setdefault(file.stem, file) != file:
+            raise BenchError(f"{path} holds both {files[file.stem].name} and {file.name}. Keep one.")
+    for name, file in files.items():
+        if name.lower() == "metadata":
+            return {"train": file}
+    parquet = [name for name, file in files.items() if file.suffix.lower() == ".parquet"]
+    in_shards = any(re.search(r"[-_][0-9]", name) for name in parquet) or not any(map(role, files))
+    return {} if parquet and in_shards and len(files) > 1 else files
 
 
-def _is_withheld(split: str, table: Table, label_names: Sequence[str]) -> bool:
-    name = table.find(label_names)
-    return split == "test" and (name is None or all(each in (-1, "-1") for each in table.values(name)))
+def _is_withheld(test: Table, other: Table, settings: Settings) -> bool:
+    name = test.find([_label_name(other, settings)])
+    if name is None:
+        return len(test.columns) < len(other.columns)
+    return set(map(str, test.values(name))) == {"-1"}
 
 
 def _label_name(table: Table, settings: Settings) -> str:
     if settings.label_column:
         return table.require(settings.label_column)
     found = [column for name in LABEL_NAMES if (column := table.find([name]))]
+    if not found and len(table.columns) == 2 and not settings.client_column and table.dataset is None:
+        found = [column for column in table.columns if _repeats(table.values(column))]
     if len(found) == 1 or (found and table.find(["label"])):
         return found[0]
     raise BenchError(
         f"{table.origin}: set label_column to the column of classes, among {', '.join(table.columns)}."
     )
+
+
+def _repeats(values: Sequence[object]) -> bool:
+    """A first value that never comes again may be the true header, under a title."""
+    counts = Counter(map(str, values))
+    return 1 < len(counts) <= len(values) / 2 and counts[str(values[0])] > 1
 
 
 def _text_names(table: Table, settings: Settings) -> list[str]:

@@ -19,6 +19,7 @@ from bench.loading.pixels import Archive
 Weights = dict[str, Tensor]
 
 _WRAPPERS = ("module", "_orig_mod")
+_OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _COUNTER = "num_batches_tracked"
 
 
@@ -56,8 +57,8 @@ def _read(path: Path, names: list[str]) -> Any:
         return _read_arrays(Archive(path), names)
     try:
         with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        if is_safetensors:
+            start = file.read(32)
+        if start[8:9] == b"{":
             return load_file(path)
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -73,6 +74,12 @@ def _read(path: Path, names: list[str]) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
+        if not named and _OLD_FORMAT in start:
+            raise BenchError(
+                f"{path} is in the format from before torch 1.6, which torch cannot load without the risk of "
+                "running code. If you trust the file, convert it once: "
+                'torch.save(torch.load(FILE, map_location="cpu", weights_only=False), NEW_FILE).'
+            ) from None
         found = f"holds a pickled object ({named[1]})" if named else "is damaged, or holds a pickled object"
         raise BenchError(
             f"{path} {found}. Loading that could run any code, so it is refused. Save the weights alone, "

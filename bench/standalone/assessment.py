@@ -36,6 +36,7 @@ class Subject:
     """How the data's classes were matched to the model's outputs."""
     record: Record | None = None
     """Of the run that trained the model."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def assess(subject: Subject, request: Request, progress: Progress) -> Result:
         )
         evaluation = evaluator.evaluate(request.attacks, record.evaluation.train_counts if record else None)
         if kept and "save" in files:
-            kept.save(files["save"], evaluation)
+            kept.save(files["save"], evaluation, subject.rows)
         if kept and "sheet" in files:
             with seeded(request.seed, "sheet"):
                 kept.draw(files["sheet"], evaluation, judge)
@@ -87,6 +88,7 @@ def assess(subject: Subject, request: Request, progress: Progress) -> Result:
         rows=subject.rows,
         classes_matched=subject.matched,
         curve=curve,
+        data_notes=subject.notes,
         suite=record.suite if record else None,
         profile=record.profile if record else None,
     )

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from bench._util.progress import Progress
 from bench.errors import BenchError
+from bench.loading.pixels import Pixels
 from bench.settings import Settings
 from bench.standalone.assessment import Subject, assess
 from bench.standalone.inputs import Inputs, open_inputs
@@ -12,6 +13,9 @@ from bench.standalone.options import Options, make_request, make_settings
 from bench.standalone.result import Result
 from bench.standalone.subjects import paired
 from bench.standalone.trained_run import TrainedRun, find_run
+
+# For each pixel value, an attack holds at least four floats: the clean one, a candidate, its gradient and the best.
+_ATTACK_BYTES = 16
 
 
 def evaluate(model: str | Network, data: str | Inputs | None, options: Options, progress: Progress) -> Result:
@@ -32,6 +36,10 @@ def evaluate(model: str | Network, data: str | Inputs | None, options: Options, 
     settings = _settings(name, source, inputs, options, run)
     default_seed = run.record.seed if run else 0
     request = make_request(settings, options, default_seed if options.seed is None else options.seed)
+
+    if inputs and isinstance(inputs.x, Pixels):
+        at_once = min(settings.shard_size, inputs.x.size, options.limit or inputs.x.size)
+        inputs.x.check_memory(at_once, _ATTACK_BYTES)
 
     opened: AbstractContextManager[Subject]
     if inputs is None:

@@ -1,17 +1,20 @@
 """The test data of an evaluation, from files or from memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
 
 from bench.core.examples import Text
 from bench.errors import BenchError
 from bench.images.data_sets import IMAGE_NAMES, load_image_set
 from bench.images.own_data import ImageSplit, image_column, open_image_files, source_splits, table_images
 from bench.loading.hub_data import local_folder
-from bench.loading.labels import Column
+from bench.loading.labels import Column, check_characters
 from bench.loading.pixels import Pixels, label_values, pixels_in_memory
 from bench.loading.tables import label_column, locate, open_tables, texts_of
+from bench.loading.torch_datasets import declared_classes, read_dataset
 from bench.settings import Settings
 from bench.text.data_sets import TEXT_SETS
 
@@ -22,6 +25,7 @@ class Inputs:
     x: Pixels | Sequence[Text]
     labels: list[Column]
     """Of each split, the test split's last. A training split tells of classes that the test split lacks."""
+    notes: tuple[str, ...] = ()
 
     @property
     def modality(self) -> str:
@@ -45,11 +49,18 @@ def open_inputs(settings: Settings) -> Inputs:
     test = tables[-1]
     labels = [label_column(table, settings) for table in tables]
     if image_column(test, settings):
-        return Inputs(test.origin, table_images(test, data, settings).pixels, labels)
-    return Inputs(test.origin, texts_of(test, settings), labels)
+        return Inputs(test.origin, table_images(test, data, settings).pixels, labels, test.notes)
+    return Inputs(test.origin, texts_of(test, settings), labels, test.notes)
 
 
 def inputs_in_memory(x: Any, y: Any, *, texts: bool) -> Inputs:
+    """Without `y`, `x` is a Dataset or a DataLoader."""
+    names = None
+    if y is None:
+        names = declared_classes(x)
+        x, y = read_dataset(x)
+    elif isinstance(x, Dataset | DataLoader):
+        raise BenchError(f"A {type(x).__name__} brings its own labels. Leave out y.")
     examples: Pixels | list[Text]
     if texts:
         examples = _texts(x)
@@ -58,15 +69,15 @@ def inputs_in_memory(x: Any, y: Any, *, texts: bool) -> Inputs:
     else:
         examples = pixels_in_memory("x", x)
     values = label_values("y", y, examples.size if isinstance(examples, Pixels) else len(examples))
-    column = Column(
-        values, lambda row: f"y[{row}]", kind="values" if isinstance(values[0], str) else "indices"
-    )
+    column = Column(values, lambda row: f"y[{row}]")
+    if not isinstance(values[0], str):
+        column = replace(column, names=names, kind="indices")
     return Inputs("x", examples, [column])
 
 
 def _images(splits: list[ImageSplit]) -> Inputs:
     pixels = splits[-1].pixels
-    return Inputs(pixels.origin, pixels, [split.labels for split in splits])
+    return Inputs(pixels.origin, pixels, [split.labels for split in splits], splits[-1].notes)
 
 
 def _texts(x: Any) -> list[Text]:
@@ -74,4 +85,6 @@ def _texts(x: Any) -> list[Text]:
     texts = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in examples]
     if not texts or not all(isinstance(field, str) for text in texts for field in text):
         raise BenchError("With a tokenizer, x must be a list of texts, or of pairs of texts.")
+    for row, text in enumerate(texts):
+        check_characters("".join(text), f"x[{row}]")
     return texts

@@ -1,6 +1,6 @@
 """The model of an evaluation, from a user's function and weights or from the Hub."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,19 @@ def check_model_name(name: str, weights: str | None) -> None:
 
 
 def load_network(name: str, inputs: Inputs, options: Options, progress: Progress) -> Network:
-    classes = len(options.classes or ()) or class_count(inputs.labels)
-    if isinstance(inputs.x, Pixels):
-        network = _image_network(name, inputs.x.shape, classes)
+    if function := user_function(name):
+        classes = len(options.classes or ()) or class_count(inputs.labels)
+        with seeded("model"):
+            network = _from_function(name, function, inputs, classes)
+    elif isinstance(inputs.x, Pixels):
+        from bench.loading.hub_image_models import load_hub_model
+
+        module, names = load_hub_model(name)
+        network = Network(module, names=names)
     else:
-        network = _text_network(name, classes)
+        from bench.text.models import load_text_model
+
+        network = Network(*load_text_model(name))
     if options.weights and (unused := load_weights(network.module, options.weights)):
         progress.warn(
             f"The model has no place for these tensors of {options.weights}: {', '.join(unused[:5])}."
@@ -61,30 +69,14 @@ def load_network(name: str, inputs: Inputs, options: Options, progress: Progress
     return network
 
 
-def _image_network(name: str, shape: tuple[int, ...], classes: int) -> Network:
-    if not user_function(name):
-        from bench.loading.hub_image_models import load_hub_model
-
-        module, names = load_hub_model(name)
-        return Network(module, names=names)
-    built = _call(name, offered_arguments(shape, classes))
+def _from_function(name: str, function: Callable[..., Any], inputs: Inputs, classes: int) -> Network:
+    if not isinstance(inputs.x, Pixels):
+        built = call_function(name, function, {"num_classes": classes}, keep_defaults=True)
+        if not isinstance(built, tuple) or len(built) != 2 or not isinstance(built[0], nn.Module):
+            raise BenchError(f"The data holds texts, so '{name}' must return a model and its tokeniser.")
+        return Network(*built)
+    built = call_function(name, function, offered_arguments(inputs.x.shape, classes), keep_defaults=True)
     if not isinstance(built, nn.Module):
         raise BenchError(f"'{name}' must return a torch.nn.Module, but it returns a {type(built).__name__}.")
-    materialise(built, shape)
+    materialise(built, inputs.x.shape)
     return Network(built)
-
-
-def _text_network(name: str, classes: int) -> Network:
-    from bench.text.models import load_text_model
-
-    built = _call(name, {"num_classes": classes}) if user_function(name) else load_text_model(name)
-    if not isinstance(built, tuple) or len(built) != 2 or not isinstance(built[0], nn.Module):
-        raise BenchError(f"The data holds texts, so '{name}' must return a model and its tokeniser.")
-    return Network(*built)
-
-
-def _call(name: str, offered: dict[str, object]) -> Any:
-    function = user_function(name)
-    assert function is not None
-    with seeded("model"):
-        return call_function(name, function, offered, keep_defaults=True)

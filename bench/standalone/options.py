@@ -1,7 +1,7 @@
 """The options of `bench eval` and `bench.evaluate`, checked before any long work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from bench.core.attack import Attack
 from bench.errors import BenchError, invalid
+from bench.loading.matching import read_class_names
 from bench.plugins.registry import Plugin, Registry
 from bench.settings import Radius, Settings, check_pixel_radius
 from bench.standalone.assessment import Request
@@ -39,6 +40,17 @@ class Options:
     input_columns: Sequence[str] | None = None
     label_column: str | None = None
     image_size: int | None = None
+
+
+def class_list(given: Sequence[object] | str | Path | None) -> list[str] | None:
+    """The names of the model's outputs, from a list or from a file."""
+    if isinstance(given, str | Path):
+        return read_class_names(Path(given))
+    if isinstance(given, Mapping | Set):
+        raise BenchError(
+            f"class_names must list the model's outputs in order, but it is a {type(given).__name__}."
+        )
+    return None if given is None else [str(name) for name in given]
 
 
 def make_settings(base: Settings | None = None, **values: Any) -> Settings:

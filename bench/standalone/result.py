@@ -29,6 +29,7 @@ class Result:
     """How the data's classes were matched to the model's outputs, such as "by name"."""
     curve: dict[float, float]
     """The worst-case accuracy at each ε of a sweep."""
+    data_notes: tuple[str, ...] = ()
     suite: str | None = None
     profile: str | None = None
 
@@ -57,7 +58,10 @@ class Result:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{name}: {note}" for name, each in self.evaluation.attacks.items() for note in each.notes]
+        notes = list(self.data_notes)
+        for name, verdicts in self.evaluation.attacks.items():
+            notes += [f"{name}: {note}" for note in verdicts.notes]
+        return notes
 
     def row(self) -> dict[str, Any]:
         """The JSON row, with the keys of `bench report --format json`."""

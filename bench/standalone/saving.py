@@ -56,7 +56,7 @@ class Adversarials:
         x[wrong] = (clean / 255 if clean.dtype == torch.uint8 else clean)[wrong]
         return x
 
-    def save(self, path: Path, evaluation: Evaluation) -> None:
+    def save(self, path: Path, evaluation: Evaluation, index: list[int]) -> None:
         """An .npz file that is itself data for `bench eval`."""
         pixels, n = self.examples.pixels, len(self.examples)
 
@@ -67,7 +67,8 @@ class Adversarials:
 
         small: dict[str, Any] = {
             "y": evaluation.labels,
-            "index": self.examples.rows,
+            "output_names": np.array(evaluation.class_names),
+            "index": np.array(index),
             "clean": evaluation.clean,
         }
         small["robust"] = evaluation.worst_case()

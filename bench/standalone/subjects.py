@@ -1,17 +1,16 @@
 """Pairing a model with test examples: how it is called, on which examples, and which output is right."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from bench._util.seeding import seeded
 from bench.core.classifier import Classifier
-from bench.core.examples import Examples
+from bench.core.examples import Examples, Text
 from bench.data.sampling import Indices, interleave, rows_by_class
-from bench.loading.labels import class_count, encode_labels
+from bench.loading.labels import class_count
 from bench.loading.matching import Outputs, match_labels
 from bench.loading.modules import UserClassifier, borrowed
 from bench.loading.pixels import LazyExamples, Pixels
@@ -26,15 +25,6 @@ from bench.standalone.options import Options
 def paired(network: Network, inputs: Inputs, settings: Settings, options: Options) -> Iterator[Subject]:
     """The network comes back as it was when the context ends."""
     x = inputs.x
-    rows = _sample(encode_labels(inputs.labels)[0][-1], options.limit)
-    unlabelled = np.zeros(len(rows), np.int64)
-    examples: Examples
-    if isinstance(x, Pixels):
-        x.check(rows)
-        examples = LazyExamples(torch.empty(len(rows), 0), torch.from_numpy(unlabelled), pixels=x, rows=rows)
-    else:
-        examples = Examples.from_texts([x[row] for row in rows.tolist()], unlabelled)
-
     with borrowed(network.module, copy_weights=isinstance(x, Pixels)):
         names = options.classes or network.names
         if isinstance(network.module, Classifier):
@@ -49,11 +39,26 @@ def paired(network: Network, inputs: Inputs, settings: Settings, options: Option
             names = names or output_names(network.module)
 
         declared = bool(options.classes or network.record)
-        match = match_labels(inputs.labels, Outputs(_count_outputs(model, examples), names, declared))
-        examples = replace(examples, labels=torch.from_numpy(match.labels[rows]))
+        match = match_labels(inputs.labels, Outputs(_count_outputs(model, x), names, declared))
+        rows = _sample(match.data_labels, options.limit)
+        examples = _examples(x, rows, match.labels[rows])
         yield Subject(
-            model, examples, match.class_names, rows.tolist(), inputs.origin, match.how, network.record
+            model,
+            examples,
+            match.class_names,
+            rows.tolist(),
+            inputs.origin,
+            match.how,
+            network.record,
+            inputs.notes,
         )
+
+
+def _examples(x: Pixels | Sequence[Text], rows: Indices, labels: Indices) -> Examples:
+    if not isinstance(x, Pixels):
+        return Examples.from_texts([x[row] for row in rows.tolist()], labels)
+    x.check(rows)
+    return LazyExamples(torch.empty(len(rows), 0), torch.from_numpy(labels), pixels=x, rows=rows)
 
 
 def _sample(labels: Indices, limit: int | None) -> Indices:
@@ -62,7 +67,12 @@ def _sample(labels: Indices, limit: int | None) -> Indices:
     return np.sort(interleave(groups, balanced=False)[:limit])
 
 
-def _count_outputs(model: Classifier, examples: Examples) -> int:
-    batch = model.batch(model.encode(examples[:2]))
+def _count_outputs(model: Classifier, x: Pixels | Sequence[Text]) -> int:
+    zeros = np.zeros(2, np.int64)
+    if isinstance(x, Pixels):
+        examples = Examples(x[zeros], torch.from_numpy(zeros))
+    else:
+        examples = Examples.from_texts([x[0], x[0]], zeros)
+    batch = model.batch(model.encode(examples))
     with torch.no_grad(), seeded("outputs"):
         return int(model(batch.x, batch.mask).shape[1])

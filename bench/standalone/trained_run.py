@@ -48,9 +48,9 @@ class TrainedRun:
             pixels = pixels_in_memory("the test split", examples.inputs, "chw")
             examples = LazyExamples(torch.empty(len(rows), 0), examples.labels, pixels=pixels, rows=rows)
         origin = f"{self.record.settings.data} ({self.record.settings.split})"
-        return Subject(
-            model, examples, split.class_names, rows.tolist(), origin, "as in the run", self.record
-        )
+        assert split.test_rows is not None
+        given_rows = split.test_rows.tolist()
+        return Subject(model, examples, split.class_names, given_rows, origin, "as in the run", self.record)
 
     def network(self, inputs: Inputs) -> Network:
         like = Examples.from_texts([], [])

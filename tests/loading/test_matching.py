@@ -33,6 +33,7 @@ def declared(names):
         (["spam", "ham"], ["LABEL_0", "LABEL_1"], [1, 0]),
         (["LABEL_10", "LABEL_2"], [f"LABEL_{n}" for n in range(12)], [10, 2]),
         ([1, 0], ["spam", "ham"], [1, 0]),
+        ([2, 3, 1], ["bad", "fair", "good"], [1, 2, 0]),
         ([1, 3], ["1", "2", "3"], [0, 2]),
     ],
 )
@@ -49,6 +50,7 @@ def test_labels_that_have_one_reading(values, names, right):
         (["crane"], ["crane", "crane"], "no single output"),
         (["a", "b", "c"], ["LABEL_0", "LABEL_1"], "has 2 outputs"),
         ([0, 1], ["1", "0"], "output 1 if matched by name, and output 0 if matched by number"),
+        ([0, 1, 5], ["LABEL_0", "LABEL_1", "LABEL_2"], "has 3 outputs"),
         ([1, 2], ["1", "2", "3"], "--classes"),
     ],
 )

@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from made_images import Payload, by_image, by_image_of, images
 from PIL import Image
@@ -47,7 +47,7 @@ SAVED = {
     "header.csv": as_csv(header=(" Text", "LABEL ", "Site")),
     "index.csv": as_csv([(n, *row, "") for n, row in enumerate(ROWS)], ("", "text", "label", "site", "")),
     "joined.csv": as_csv(ROWS[:2]) + as_csv(ROWS[2:]),
-    "case.csv": as_csv([*ROWS[:3], ("null ", " POS", "C")]).replace("POS", "pos "),
+    "case.csv": as_csv([*ROWS[:3], ("null ", " POS", "c ")]).replace("POS", "pos "),
     "lines.jsonl": "\n\n".join(map(json.dumps, OBJECTS)),
     "array.json": json.dumps(OBJECTS, indent=2),
 }
@@ -71,6 +71,8 @@ def test_texts_read_the_same_however_they_were_saved(name, tmp_path):
 )
 def test_any_text_survives_any_separator(tmp_path_factory, cells, separator):
     path = tmp_path_factory.mktemp("csv") / "data.csv"
+    # In a TSV file, the lines of such a text cannot be told from rows.
+    assume(separator != "\t" or not any("\t" in cell and "\n" in cell for cell in cells))
     rows = [(cell, n % 2) for n, cell in enumerate(cells)]
     path.write_text(as_csv(rows, ("text", "label"), delimiter=separator), encoding="utf-8")
     assert texts(path)[:2] == ([(cell,) for cell in cells], [label for _, label in rows])
@@ -104,6 +106,8 @@ def test_labels_are_numbered_by_value_or_by_name(labels, expected, names, tmp_pa
         (b"text,label\na,1\nb,0.5\n", "not a class"),
         (b"text,label\na,1\n,0\n", "line 3: 'text' must hold a text"),
         (b"text,label\na,1\nb,1\n", "two classes"),
+        (b"text,label\na,1\nb,1\nc,0\nTotal,2\n", "line 5 seems to be a row of totals"),
+        (b"text,label\na,cat\nb,dog\nc,cat\0\n", r"line 4: the label is cat\\x00"),
         (b"text,label\n", "no examples"),
         (b"", "no header row"),
         (b"a,1\nb,0\n", "no header row"),

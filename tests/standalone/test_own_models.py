@@ -221,7 +221,7 @@ def test_channels_last_inputs_reach_the_model_as_given():
         (lambda x, y: (x, y[1:]), "one label for each of 41"),
         (lambda x, y: (x[:0], y[:0]), "no examples"),
         (lambda x, y: (["a text"], [0]), "tokenizer"),
-        (lambda x, y: (torch.utils.data.TensorDataset(x), y), "tensor or an array"),
+        (lambda x, y: (torch.utils.data.TensorDataset(x), y), "Leave out y"),
     ],
 )
 def test_bad_data_is_refused(change, message):
