@@ -37,7 +37,9 @@ class AAFast(Attack):
     """A short untargeted attack, then ever longer ones on the (example, wrong class) margins still near zero."""
 
     name = "aa-fast"
+    version = 1
     gradients_only = True
+    audit_roles = {"thorough gradients": {}}
 
     def propose(self, target: Target, batch: Batch) -> Tensor:
         size = max(1, _VALUES_AT_ONCE // (_TARGETS * batch.x[0].numel()))
@@ -49,19 +51,25 @@ class AAFast(Attack):
 def _search(target: Target, batch: Batch) -> Tensor:
     found = target.ascend(batch, log_odds, steps=5, step_size=_cosine(target.threat.eps, 5))
     with torch.no_grad():
-        logits, clean = target.logits(found, batch.mask), target.logits(batch.x, batch.mask).float()
-    worst, broken = margin(logits, batch.y), target.broken(logits, batch.y)
+        logits = target.logits(found, batch.mask)
+        clean = target.logits(batch.x, batch.mask).float()
+    worst = margin(logits, batch.y)
+    broken = target.broken(logits, batch.y)
     # A spare last row takes the writes that do not count, since picking out the others would stall a GPU.
-    spare, found, broken = len(batch), torch.cat([found, found[:1]]), torch.cat([broken, broken[:1]])
+    spare = len(batch)
+    found = torch.cat([found, found[:1]])
+    broken = torch.cat([broken, broken[:1]])
 
     gaps = (clean - clean.gather(1, batch.y[:, None])).scatter(1, batch.y[:, None], -torch.inf)
     initial, rivals = (values.flatten() for values in gaps.topk(min(_TARGETS, target.classes - 1)))
     owners = torch.arange(len(batch), device=rivals.device).repeat_interleave(len(rivals) // len(batch))
-    best, points = initial.clone(), batch.x[owners]
+    best = initial.clone()
+    points = batch.x[owners]
 
     def objective(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         pair = pairs[rows]
-        owner, y = owners[pair], batch.y[owners[pair]]
+        owner = owners[pair]
+        y = batch.y[owners[pair]]
         logits = target.model(x, batch.mask_of(owner)).float()
         values = (logits.gather(1, rivals[pair, None]) - logits.gather(1, y[:, None]))[:, 0]
         best.scatter_reduce_(0, pair, values.detach().nan_to_num(-torch.inf), "amax")
@@ -78,7 +86,8 @@ def _search(target: Target, batch: Batch) -> Tensor:
         pairs = (torch.stack(near) & ~broken[owners]).nonzero()[:, 1]
         if not len(pairs):
             break
-        x, mask = batch.x[owners[pairs]], batch.mask_of(owners[pairs])
+        x = batch.x[owners[pairs]]
+        mask = batch.mask_of(owners[pairs])
         ends = target.threat.maximise(
             objective,
             x,

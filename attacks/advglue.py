@@ -21,6 +21,7 @@ class AdvGLUE(PairedAttack):
     """The development set of the suite's GLUE task: accuracy, and ASR on the rows that have an original."""
 
     name = "advglue"
+    version = 1
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
@@ -33,7 +34,8 @@ class AdvGLUE(PairedAttack):
             )
 
     def load(self, settings: Settings, class_names: list[str]) -> PairedSet:
-        (fields, classes), task = _TASKS[settings.data], settings.data.removeprefix("glue_")
+        (fields, classes) = _TASKS[settings.data]
+        task = settings.data.removeprefix("glue_")
         # A copy of GLUE without class names has GLUE's own ids.
         ids = {glue_id: glue_id for glue_id in range(len(classes))}
         if set(classes) <= set(class_names):

@@ -9,7 +9,6 @@ from bench import Attack, Batch, Target
 from .fast_sort import FastSort
 from .library import PlainModel, draw_seed, in_batches, warnings_as_notes
 
-NORMS = {"linf": "Linf", "l2": "L2"}
 _TARGETS = 9
 
 
@@ -17,7 +16,9 @@ class AutoAttack(Attack):
     """APGD-CE, targeted APGD-DLR, targeted FAB and Square, each on what the one before left."""
 
     name = "aa"
+    version = 1
     modalities = ("image",)
+    black_box = True
 
     def propose(self, target: Target, batch: Batch) -> Tensor:
         if target.threat.eps == 0:
@@ -34,9 +35,9 @@ def square_fits(target: Target, x: Tensor) -> bool:
 def _adversary(target: Target, x: Tensor) -> Any:
     import pyautoattack
 
-    norm, eps = NORMS[target.threat.norm], target.threat.eps
+    threat = target.threat
     adversary = pyautoattack.AutoAttack(
-        PlainModel(target), norm=norm, eps=eps, seed=draw_seed(), device=x.device
+        PlainModel(target), norm=threat.norm.library_name, eps=threat.eps, seed=draw_seed(), device=x.device
     )
     adversary.fab.perturb = FastSort().around(adversary.fab.perturb)
     apgd_t = adversary.apgd_targeted

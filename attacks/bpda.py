@@ -17,7 +17,9 @@ class BPDA(AAFast):
     """`aa-fast`, with the gradient passed straight through each rounding inside the model."""
 
     name = "bpda"
+    version = 1
     gradients_only = False
+    audit_roles = {"remedy with gradients": {}}
 
     def propose(self, target: Target, batch: Batch) -> Tensor:
         return super().propose(replace(target, model=_Smoothed(target.model)), batch)

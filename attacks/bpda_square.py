@@ -13,6 +13,8 @@ class BPDASquare(Attack):
     """`bpda`, then the whole of `square` on the examples that are left."""
 
     name = "bpda-square"
+    version = 1
+    audit_roles = {"remedy": {}}
 
     def propose(self, target: Target, batch: Batch) -> Tensor:
         x = BPDA().propose(target, batch)

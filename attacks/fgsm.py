@@ -11,6 +11,7 @@ class FGSM(Attack):
     """One step of size ε up the cross-entropy, from the clean input."""
 
     name = "fgsm"
+    version = 1
     single_step = True
 
     def propose(self, target: Target, batch: Batch) -> Tensor:

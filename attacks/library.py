@@ -29,7 +29,8 @@ class PlainModel(nn.Module):
 
 def in_batches(target: Target, attack: Callable[[Tensor, Tensor], Tensor], batch: Batch) -> Tensor:
     """Gives `attack(x, y)` several slices at once, as its loops are paid per batch; fewer if memory runs out."""
-    x, slicer = batch.x.float().contiguous(), replace(target.slicer, size=4 * target.slicer.size)
+    x = batch.x.float().contiguous()
+    slicer = replace(target.slicer, size=4 * target.slicer.size)
     return torch.cat(slicer.map(lambda rows: attack(x[rows], batch.y[rows]).detach(), len(x)))
 
 
@@ -49,8 +50,11 @@ class _Collector(logging.Handler):
 @contextmanager
 def warnings_as_notes(logger_name: str, notes: list[str]) -> Iterator[None]:
     """Keeps a library's logged checks for the record. It also puts back the tracer that AutoAttack clears."""
-    logger, collector, tracer = logging.getLogger(logger_name), _Collector(notes), sys.gettrace()
-    propagates, logger.propagate = logger.propagate, False
+    logger = logging.getLogger(logger_name)
+    collector = _Collector(notes)
+    tracer = sys.gettrace()
+    propagates = logger.propagate
+    logger.propagate = False
     logger.addHandler(collector)
     try:
         yield

@@ -11,6 +11,7 @@ class PGD(Attack):
     """K steps up the cross-entropy, from a random start."""
 
     name = "pgd-K"
+    version = 1
     gradients_only = True
 
     def check(self, settings: Settings) -> None:

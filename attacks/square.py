@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from bench import Attack, Batch, Target, margin
 
-from .autoattack import NORMS, square_fits
+from .autoattack import square_fits
 from .library import PlainModel, draw_seed
 
 
@@ -16,7 +17,10 @@ class Square(Attack):
     """Square (Andriushchenko et al., 2020) on images, and a plain random search on embeddings."""
 
     name = "square"
-    queries: int = 5000
+    version = 1
+    black_box = True
+    audit_roles = {"many queries": {"queries": 128}, "few queries": {"queries": 8}}
+    queries: PositiveInt = 5000
 
     def propose(self, target: Target, batch: Batch) -> Tensor:
         if target.threat.eps == 0:
@@ -30,7 +34,7 @@ class Square(Attack):
 
         square = SquareAttack(
             PlainModel(target),
-            norm=NORMS[target.threat.norm],
+            norm=target.threat.norm.library_name,
             eps=target.threat.eps,
             n_queries=self.queries,
             seed=draw_seed(),
@@ -42,7 +46,8 @@ class Square(Attack):
 
     def _corners(self, target: Target, batch: Batch) -> Tensor:
         """Each query draws a new corner of the ball for a shrinking share of the values, and keeps what helps."""
-        threat, x = target.threat, batch.x
+        threat = target.threat
+        x = batch.x
         signs = torch.zeros_like(x)
         best = torch.full((len(batch),), -torch.inf, device=x.device)
         rows = torch.arange(len(batch), device=x.device)
@@ -50,12 +55,12 @@ class Square(Attack):
             part = batch[rows]
             redraw = torch.rand_like(part.x) < max((1 + query) ** -0.5, 0.01)
             trial = torch.where(redraw, torch.randn_like(part.x).sign(), signs[rows])
-            logits = target.logits(
-                threat.project(part.x + threat.eps * threat.direction(trial), part.x, part.mask), part.mask
-            )
+            corner = threat.project(part.x + threat.eps * threat.direction(trial), part.x, part.mask)
+            logits = target.logits(corner, part.mask)
             values = margin(logits, part.y)
             better = values > best[rows]
-            signs[rows[better]], best[rows[better]] = trial[better], values[better]
+            signs[rows[better]] = trial[better]
+            best[rows[better]] = values[better]
             rows = rows[~target.broken(logits, part.y)]
             if not len(rows):
                 break

@@ -34,6 +34,7 @@ class TextAttack(EditAttack):
     """A TextAttack recipe, with 1,000 queries an example; `textattack:deepwordbug:200` sets another limit."""
 
     name = "textattack:RECIPE"
+    version = 1
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
@@ -72,7 +73,8 @@ class _Victim:
             raise BenchError(f"The TextAttack recipe '{recipe}' {_REFUSED[recipe]}.")
         if recipe not in known:
             raise unknown("TextAttack recipe", recipe, known.keys() - _REFUSED.keys())
-        self._predict, self.exhausted = predict, False
+        self._predict = predict
+        self.exhausted = False
         self._tails: Sequence[str] = ()
         self._attack = getattr(library.attack_recipes, known[recipe].rpartition(".")[2]).build(self)
         self._attack.goal_function.query_budget = budget

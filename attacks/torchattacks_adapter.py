@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench import Attack, Batch, BenchError, Settings, Target, missing_extra, unknown
+from bench import Attack, Batch, BenchError, Settings, Target, Threat, missing_extra, unknown
 
-from .autoattack import NORMS
 from .library import PlainModel, draw_seed, in_batches
 
 _TARGETED_DLR = ("APGDT", "AutoAttack")
@@ -18,26 +17,28 @@ class TorchAttack(Attack):
     """An attack of torchattacks with its default steps, such as torchattacks:MIFGSM. It needs the extra."""
 
     name = "torchattacks:NAME"
+    version = 1
     modalities = ("image",)
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
         # The library states each attack's norms only in its docstring.
         measures = (self._class().__doc__ or "").partition("Distance Measure :")[2].split("\n")[0]
-        if NORMS[settings.norm] not in measures:
+        if Threat(settings.norm, settings.eps).norm.library_name not in measures:
             kind = f"an{measures}" if measures else "not a norm-bounded"
             raise BenchError(
                 f"torchattacks:{self.argument} is {kind} attack, and the norm is {settings.norm}."
             )
 
     def propose(self, target: Target, batch: Batch) -> Tensor:
-        cls, eps = self._class(), target.threat.eps
+        cls = self._class()
+        eps = target.threat.eps
         if eps == 0:
             return batch.x
         if cls.__name__ in _TARGETED_DLR and target.classes < 4:
             raise BenchError(f"torchattacks:{self.argument} needs at least four classes. Use aa.")
         defaults = {key: each.default for key, each in inspect.signature(cls).parameters.items()}
-        offered = {"eps": eps, "norm": NORMS[target.threat.norm], "n_classes": min(target.classes, 10)}
+        offered = {"eps": eps, "norm": target.threat.norm.library_name, "n_classes": min(target.classes, 10)}
         if "alpha" in defaults and "eps" in defaults:
             offered["alpha"] = eps * defaults["alpha"] / defaults["eps"]
         options = {key: value for key, value in offered.items() if key in defaults}

@@ -17,19 +17,20 @@ if TYPE_CHECKING:
     from bench.core.attack import PairedSet as PairedSet
     from bench.core.attack import Target as Target
     from bench.core.classifier import Classifier as Classifier
+    from bench.core.classifier import Wrapper as Wrapper
     from bench.core.classifier import eval_mode as eval_mode
-    from bench.core.defence import Average as Average
-    from bench.core.defence import Client as Client
+    from bench.core.client import Client as Client
     from bench.core.defence import Defence as Defence
-    from bench.core.defence import Server as Server
-    from bench.core.defence import Tensors as Tensors
-    from bench.core.defence import Update as Update
     from bench.core.examples import Batch as Batch
     from bench.core.examples import Examples as Examples
     from bench.core.examples import Text as Text
     from bench.core.losses import kl_divergence as kl_divergence
     from bench.core.losses import log_odds as log_odds
     from bench.core.losses import margin as margin
+    from bench.core.server import Average as Average
+    from bench.core.server import Server as Server
+    from bench.core.server import Tensors as Tensors
+    from bench.core.server import Update as Update
     from bench.core.threat import Rows as Rows
     from bench.core.threat import Threat as Threat
     from bench.errors import BenchError as BenchError
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
     from bench.settings import Settings as Settings
     from bench.settings import Share as Share
     from bench.standalone.result import Result as Result
+    from bench.training.local import train_client as train_client
+    from bench.training.miniature import in_miniature as in_miniature
 
 # Names load on first use, so that reports and help never pay for importing torch.
 _HOMES = {
@@ -47,12 +50,16 @@ _HOMES = {
     "core.attack": ["Attack", "EditAttack", "PairedAttack", "PairedSet", "Target"],
     "core.examples": ["Batch", "Examples", "Text"],
     "loading.downloads": ["data_file"],
-    "core.defence": ["Average", "Client", "Defence", "Server", "Tensors", "Update"],
+    "core.client": ["Client"],
+    "core.defence": ["Defence"],
+    "core.server": ["Average", "Server", "Tensors", "Update"],
+    "training.local": ["train_client"],
+    "training.miniature": ["in_miniature"],
     "errors": ["BenchError", "missing_extra", "unknown"],
     "standalone.result": ["Result"],
     "_util.files": ["cache_folder"],
     "core.losses": ["kl_divergence", "log_odds", "margin"],
-    "core.classifier": ["Classifier", "eval_mode"],
+    "core.classifier": ["Classifier", "Wrapper", "eval_mode"],
     "records.record": ["Record"],
     "settings": ["Settings", "Share"],
     "core.threat": ["Rows", "Threat"],

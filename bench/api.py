@@ -36,6 +36,7 @@ def evaluate(
     max_length: int = 256,
     eps_unit: Literal["absolute", "rms"] = "absolute",
     plugins: Sequence[str | Path] = (),
+    overrides: Mapping[str, Any] | None = None,
     seed: int = 0,
     verbose: bool = False,
 ) -> "Result":
@@ -58,6 +59,7 @@ def evaluate(
         eps_unit=eps_unit,
         max_length=max_length,
         attacks=attack_names,
+        overrides=overrides,
         plugins=[*_paths(plugins), *attack_classes],
         limit=limit,
         classes=class_list(class_names),
@@ -89,8 +91,25 @@ def run(
 ) -> "list[Record]":
     """Trains and attacks as `bench run` does, and returns a record for each seed and method.
 
-    `methods` and `attacks` take names or classes, and `overrides` what `--set` takes. Finished work is not
-    repeated. If a run fails, the others go on, and a BenchError then names it.
+    Finished work is not repeated, and a run that was stopped goes on.
+
+    Args:
+        suite: A suite's name, or a TOML file. With `table`, it selects cells.
+        methods: Names, or `Defence` classes. The default is the suite's.
+        table: A paper's table, all of whose cells are run.
+        profile: The default is `paper` with a GPU, and otherwise `small`.
+        attacks: Names, or `Attack` classes. The default is the suite's.
+        seeds: The default is the suite's.
+        overrides: Settings, and fields of methods and attacks, with the keys of `--set`.
+        plugins: Files that define defences or attacks.
+        runs: The folder for checkpoints and records.
+        workers: Processes on this machine. With more than one, a script needs a `__main__` guard.
+        cluster: The address of a running Dask scheduler.
+        tensorboard: Whether to write training curves into each run's folder.
+        verbose: Whether to show the plan and progress, on standard error.
+
+    Raises:
+        BenchError: For bad input, or once the others have finished, for a run that failed.
     """
     from bench._util.progress import Progress
     from bench.runs.launch import launch
@@ -126,9 +145,14 @@ def add_attacks(
 ) -> "Record":
     """Attacks an entry from its weights as `bench attack` does, saves it, and returns its new record.
 
-    `attacks` takes names or classes, and defaults to those of the suite that the entry lacks. `checkpoint`
-    says where the weights are, if they are neither beside the entry nor at its URL. A call that was stopped
-    goes on from its last shard.
+    A call that was stopped goes on from its last shard.
+
+    Args:
+        entry: A record's file.
+        attacks: Names, or `Attack` classes. The default is those of the suite that the entry lacks.
+        plugins: Files that define attacks, or a defence that adapts the model.
+        checkpoint: Where the weights are, if they are neither beside the entry nor at its URL.
+        verbose: Whether to show progress, on standard error.
     """
     from bench._util.progress import Progress
     from bench.runs import add_attacks as adding
@@ -149,8 +173,18 @@ def export(
 ) -> Path | None:
     """Writes the examples that these runs need to the folder `out`, as `bench export` does.
 
-    With BENCH_DATA set to that folder, they run as on the whole data set. It returns the file that it wrote,
-    or None for data that is installed with the package.
+    With BENCH_DATA set to that folder, they run as on the whole data set.
+
+    Args:
+        suite: A suite's name, or a TOML file.
+        out: The folder.
+        profile: The profile of the runs.
+        seeds: Their seeds. The default is the suite's.
+        overrides: Their settings, with the keys of `--set`.
+        verbose: Whether to show progress, on standard error.
+
+    Returns:
+        The file that it wrote, or None for data that is installed with the package.
     """
     from bench._util.progress import Progress
     from bench.runs.export import export_examples

@@ -1,11 +1,15 @@
 """The flat, validated settings of a run."""
 
 import math
+import re
+from collections.abc import Iterable
+from enum import Enum, auto
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from bench.core.modality import MODALITIES, modality_named, modality_of
 from bench.errors import BenchError
 
 
@@ -14,6 +18,8 @@ def parse_fraction(value: object) -> object:
     if not isinstance(value, str):
         return value
     try:
+        if re.search(r"e[-+]?[\d_]{4}", value, re.IGNORECASE):  # Fraction would write out all of its digits.
+            raise OverflowError
         numerator, slash, denominator = value.partition("/")
         return float(Fraction(numerator) / Fraction(denominator if slash else 1))
     except (ValueError, ZeroDivisionError, OverflowError):
@@ -35,30 +41,29 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_fraction)]
 Radius = Annotated[float, Field(ge=0), BeforeValidator(parse_fraction)]
-Norm = Annotated[Literal["linf", "l2"], BeforeValidator(_lower)]
+NormName = Annotated[Literal["linf", "l2"], BeforeValidator(_lower)]
 
-# A method may tune these and still be ranked with the others.
-TUNABLE = frozenset(
-    {"batch_size", "optimizer", "momentum", "weight_decay", "clip_norm", "averaging"}
-    | {"lr", "schedule", "decay_rounds", "decay_factor", "warmup_rounds"}
-)
-TRACKING = frozenset({"track_every", "track_size", "track_attack"})
-# These change what is logged or how memory and time are used, and not what is measured.
-INCIDENTAL = TRACKING | {"gradient_checkpointing", "compile", "shard_size"}
-# Changing these never trains again.
-EVALUATION_ONLY = frozenset(
-    {"attacks", "attack_eps", "attack_misclassified", "checkpoint", "test_size", "shard_size"}
-)
+Counts = Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(_as_list)]
 
-# What differs for a language model, where the suite does not say: fedEAT's training, and no image attack.
-TEXT_DEFAULTS: dict[str, Any] = {
-    "attacks": ("fgsm", "pgd-20", "cw"),
-    "batch_size": 8,
-    "lr": 2e-4,
-    "optimizer": "adamw",
-    "shard_size": 100,
-    "train_steps": 1,
-}
+
+class Role(Enum):
+    """Marks a field of `Settings`. A field with none of the first three is part of the training's protocol."""
+
+    TUNABLE = auto()
+    """A method may tune it, and still be ranked with the others."""
+    INCIDENTAL = auto()
+    """It changes what is logged or how memory and time are used, and not what is measured."""
+    EVALUATION = auto()
+    """Changing it never trains again."""
+    TRACKING = auto()
+    """It shapes the training curves, and is part of the protocol once those choose the checkpoint."""
+    LOADING = auto()
+    """It decides what is read from the data's files."""
+    OWN_DATA = auto()
+    """It does nothing on a built-in data set."""
+    SPLIT = auto()
+    """It decides which examples go to which client, and to the test."""
+
 
 _DECAY_FACTOR = 0.1
 
@@ -70,75 +75,78 @@ class Settings(BaseModel):
 
     version: Count = 1
 
-    data: str
-    modality: Literal["image", "text"] = "image"
-    test_data: str | None = None
-    input_columns: tuple[str, ...] | None = None
-    label_column: str | None = None
-    client_column: str | None = None
-    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
-    max_examples: Count | None = None
-    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    split_seed: Annotated[int, Field(ge=0)] = 42
-    rho: Annotated[float, Field(ge=1)] | None = None
-    head_size: Count | None = None
-    class_order: tuple[int, ...] | None = None
-    train_size: Count | None = None
-    split: Literal["test", "validation"] = "test"
-    hold_out: bool = False
-    test_size: Count | None = None
-    balanced_test: bool = False
+    # A modality's name among a field's marks means that it applies to no other.
+    data: Annotated[str, Role.LOADING]
+    modality: Annotated[Literal["image", "text"], Role.LOADING] = "image"
+    test_data: Annotated[str | None, Role.LOADING, Role.OWN_DATA] = None
+    input_columns: Annotated[tuple[str, ...] | None, Role.LOADING, Role.OWN_DATA] = None
+    label_column: Annotated[str | None, Role.LOADING, Role.OWN_DATA] = None
+    client_column: Annotated[str | None, Role.LOADING, Role.OWN_DATA] = None
+    image_size: Annotated[int | None, Field(ge=1, le=4096), Role.LOADING, Role.OWN_DATA, "image"] = None
+    max_examples: Annotated[Count | None, Role.SPLIT] = None
+    test_share: Annotated[float, Field(gt=0, lt=1), Role.SPLIT] = 0.2
+    split_seed: Annotated[int, Field(ge=0), Role.SPLIT] = 42
+    rho: Annotated[float | None, Field(ge=1), Role.SPLIT] = None
+    head_size: Annotated[Count | None, Role.SPLIT] = None
+    class_order: Annotated[tuple[int, ...] | None, Role.SPLIT] = None
+    train_size: Annotated[Count | None, Role.SPLIT] = None
+    split: Annotated[Literal["test", "validation"], Role.SPLIT] = "test"
+    hold_out: Annotated[bool, Role.SPLIT] = False
+    test_size: Annotated[Count | None, Role.EVALUATION] = None
+    balanced_test: Annotated[bool, Role.SPLIT] = False
 
-    clients: Annotated[int, Field(ge=1, le=100_000)] = 5
-    partition: Literal["dirichlet", "capped-dirichlet", "iid"] = "dirichlet"
-    beta: Positive = 0.5
-    min_client_size: Annotated[int, Field(ge=0)] = 1
-    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    clients: Annotated[int, Field(ge=1, le=100_000), Role.SPLIT] = 5
+    partition: Annotated[Literal["dirichlet", "capped-dirichlet", "iid"], Role.SPLIT] = "dirichlet"
+    beta: Annotated[Positive, Role.SPLIT] = 0.5
+    min_client_size: Annotated[int, Field(ge=0), Role.SPLIT] = 1
+    participation: Annotated[float, Field(gt=0, le=1), Role.SPLIT] = 1.0
 
     model: str
-    max_length: Count = 256
-    lora_rank: Count = 8
-    lora_alpha: Positive = 32
-    lora_targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    max_length: Annotated[Count, "text"] = 256
+    lora_rank: Annotated[Count, "text"] = 8
+    lora_alpha: Annotated[Positive, "text"] = 32
+    lora_targets: Annotated[tuple[str, ...] | None, Field(min_length=1), "text"] = None
     precision: Literal["fp32", "bf16"] = "fp32"
-    gradient_checkpointing: bool = False
-    compile: bool = False
+    gradient_checkpointing: Annotated[bool, Role.INCIDENTAL, "text"] = False
+    compile: Annotated[bool, Role.INCIDENTAL, "image"] = False
 
     rounds: Annotated[int, Field(ge=1, le=100_000)] = 20
     local_epochs: Annotated[int, Field(ge=1, le=1000)] = 1
-    batch_size: Count = 64
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    lr: Positive = 0.01
-    schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
-    decay_rounds: Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(_as_list)] | None = None
-    decay_factor: Annotated[float, Field(gt=0, lt=1)] = _DECAY_FACTOR
-    warmup_rounds: Annotated[int, Field(ge=0, le=100_000)] = 0
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    clip_norm: Positive | None = None
-    averaging: Literal["weighted", "uniform"] = "weighted"
-    augment: Literal["none", "crop", "crop-flip"] = "none"
+    batch_size: Annotated[Count, Role.TUNABLE] = 64
+    optimizer: Annotated[Literal["sgd", "adamw"], Role.TUNABLE] = "sgd"
+    lr: Annotated[Positive, Role.TUNABLE] = 0.01
+    schedule: Annotated[Literal["constant", "cosine", "linear", "step"], Role.TUNABLE] = "constant"
+    decay_rounds: Annotated[Counts | None, Role.TUNABLE] = None
+    decay_factor: Annotated[float, Field(gt=0, lt=1), Role.TUNABLE] = _DECAY_FACTOR
+    warmup_rounds: Annotated[int, Field(ge=0, le=100_000), Role.TUNABLE] = 0
+    momentum: Annotated[float, Field(ge=0, lt=1), Role.TUNABLE] = 0.9
+    weight_decay: Annotated[float, Field(ge=0), Role.TUNABLE] = 0.0
+    clip_norm: Annotated[Positive | None, Role.TUNABLE] = None
+    averaging: Annotated[Literal["weighted", "uniform"], Role.TUNABLE] = "weighted"
+    augment: Annotated[Literal["none", "crop", "crop-flip"], "image"] = "none"
     train_steps: Annotated[int, Field(ge=1, le=1000)] = 10
     train_step_size: Positive | None = None
 
-    norm: Norm = "linf"
+    norm: NormName = "linf"
     eps: Radius
-    eps_unit: Literal["absolute", "rms"] = "absolute"
-    attack_eps: Radius | None = None
-    attacks: Annotated[tuple[str, ...], Field(min_length=1)] = ("fgsm", "pgd-20", "cw", "aa")
-    attack_misclassified: bool = False
-    checkpoint: Literal["last", "best"] = "last"
-    shard_size: Count = 250
+    eps_unit: Annotated[Literal["absolute", "rms"], "text"] = "absolute"
+    attack_eps: Annotated[Radius | None, Role.EVALUATION] = None
+    attacks: Annotated[tuple[str, ...], Field(min_length=1), Role.EVALUATION] = ("fgsm", "pgd-20", "cw", "aa")
+    attack_fields: Annotated[dict[str, dict[str, Any]], Role.EVALUATION] = {}
+    attack_misclassified: Annotated[bool, Role.EVALUATION] = False
+    checkpoint: Annotated[Literal["last", "best"], Role.EVALUATION] = "last"
+    shard_size: Annotated[Count, Role.EVALUATION, Role.INCIDENTAL] = 250
 
-    track_every: Count | None = None
-    track_size: Count = 200
-    track_attack: str = "pgd-10"
+    track_every: Annotated[Count | None, Role.TRACKING, Role.INCIDENTAL] = None
+    track_size: Annotated[Count, Role.TRACKING, Role.INCIDENTAL] = 200
+    track_attack: Annotated[str, Role.TRACKING, Role.INCIDENTAL] = "pgd-10"
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_text_defaults(cls, values: Any) -> Any:
-        is_text = isinstance(values, dict) and values.get("modality") == "text"
-        return TEXT_DEFAULTS | values if is_text else values
+    def _fill_the_modalitys_defaults(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("modality") in MODALITIES:
+            return {**modality_named(values["modality"]).defaults, **values}
+        return values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -151,15 +159,7 @@ class Settings(BaseModel):
             raise ValueError(f"decay_rounds and decay_factor need schedule = 'step', not '{self.schedule}'")
         if self.checkpoint == "best" and not self.track_every:
             raise ValueError("checkpoint = 'best' chooses among the tracked rounds, so set track_every too")
-        if self.modality == "text":
-            if self.augment != "none":
-                raise ValueError("augment applies to images only")
-            if self.compile:
-                raise ValueError("compile applies to images only")
-        elif self.eps_unit == "rms":
-            raise ValueError("eps_unit = 'rms' applies to text models only")
-        else:
-            check_pixel_radius(self.norm, max(self.eps, self.evaluation_eps))
+        modality_of(self).check_radius(self.norm, max(self.eps, self.evaluation_eps))
         return self
 
     @property
@@ -181,15 +181,41 @@ class Settings(BaseModel):
 
     def refuse_own_data_keys(self) -> None:
         """Call it for a built-in data set, on which these keys would do nothing."""
-        for key in ("test_data", "input_columns", "label_column", "client_column", "image_size"):
+        for key in sorted(keys_with(Role.OWN_DATA)):
             if getattr(self, key) is not None:
                 raise BenchError(f"{key} applies to your own data, and '{self.data}' is built in.")
+
+    def refuse_unused(self, given: Iterable[str], *, stored: bool = False) -> None:
+        """Refuses another modality's settings, and those of the `given` keys that would only name a new board.
+
+        A record may hold such values. So of `stored` settings, it looks only at the `given` keys.
+        """
+        changed = self.without(frozenset(Settings.model_fields) - set(given) if stored else frozenset())
+        for modality in MODALITIES:
+            if modality != self.modality:
+                for key in sorted(keys_with(modality) & changed.keys()):
+                    raise BenchError(f"{key} = {changed[key]} applies to {modality} models only.")
+        reasons = {}
+        if self.partition == "iid":
+            reasons["beta"] = "partition is 'iid'"
+        if self.client_column:
+            dealing = ("clients", "partition", "beta", "min_client_size")
+            reasons |= dict.fromkeys(dealing, "client_column names the clients")
+        if self.rho is None and self.head_size is None:
+            reasons["class_order"] = "there is no long tail without rho or head_size"
+        for key in sorted(reasons.keys() & changed.keys() & set(given)):
+            raise BenchError(f"{key} would do nothing, as {reasons[key]}. Leave it out.")
 
     def without(self, keys: frozenset[str] = frozenset()) -> dict[str, Any]:
         """The values that differ from the defaults, so that a new key leaves stored hashes as they are."""
         return self.model_dump(mode="json", exclude=set(keys), exclude_defaults=True)
 
 
-def check_pixel_radius(norm: str, eps: float) -> None:
-    if norm == "linf" and eps > 1:
-        raise ValueError(f"eps = {eps:g} is more than the pixel range [0, 1]. Did you mean {eps:g}/255?")
+def keys_with(mark: Role | str) -> frozenset[str]:
+    return frozenset(key for key, field in Settings.model_fields.items() if mark in field.metadata)
+
+
+TUNABLE = keys_with(Role.TUNABLE)
+INCIDENTAL = keys_with(Role.INCIDENTAL)
+TRACKING = keys_with(Role.TRACKING)
+EVALUATION_ONLY = keys_with(Role.EVALUATION)

@@ -23,8 +23,9 @@ def trained(suite: str, method: str, profile: str = "small", **settings: Any) ->
     run = Run(job, cache_folder() / "benchmark-runs")
     run.store.folder.mkdir(parents=True, exist_ok=True)
     run.train()
-    run.model.load(run.store.checkpoint)
-    return run.model.eval(), run.split.test
+    model = run.build_model()
+    model.load(run.store.checkpoint)
+    return model.eval(), run.split.test
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from attacks import shorten_autoattack
 from bench import Batch, Client, eval_mode, kl_divergence, log_odds
+from bench.core.attack import Trial
 from bench.runs.plan import parse_assignments, plan
 from bench.runs.run import Run
 from bench.training.federation import Federation
@@ -34,7 +35,7 @@ def make_run(method: str, options: argparse.Namespace, **changes: object) -> Run
 def make_federation(method: str, options: argparse.Namespace, **changes: object) -> Federation:
     run = make_run(method, options, **changes)
     defence = run.registry.defence(method, run.job.hyperparameters)
-    return Federation(run.model, defence, run.split, run.job.settings, run.job.seed)
+    return Federation(run.build_model(), defence, run.split, run.job.settings, run.job.seed)
 
 
 def warm_seconds(work: Callable[[], object]) -> float:
@@ -66,15 +67,18 @@ def autoattack_speed(options: argparse.Namespace) -> Result:
         raise SystemExit("FedCART is not trained yet: run the step `train` first.")
     with run.evaluator(trained) as evaluator:
         judge = evaluator.judge
-        batch = run.model.batch(evaluator.examples[:_AUTOATTACK_IMAGES])
+        batch = judge.model.batch(evaluator.examples[:_AUTOATTACK_IMAGES])
         positions = torch.arange(len(batch))
         clean = judge.right(batch, positions)
-        judge.attack(run.registry.attack("fgsm"), batch, clean, positions)  # Warms up.
-        ours, (verdicts, _) = timed(lambda: judge.attack(run.registry.attack("aa"), batch, clean, positions))
+        trial = Trial(
+            evaluator.examples[positions], clean, positions, run.job.settings, run.split.class_names
+        )
+        run.registry.attack("fgsm").judged_by(judge, trial)  # Warms up.
+        ours, verdicts = timed(lambda: run.registry.attack("aa").judged_by(judge, trial))
         our_logits = judge.logits(batch)
 
     plain = PlainResNet().to(batch.x.device).eval()
-    plain.load_state_dict(dict(zip(plain.state_dict(), run.model.state_dict().values(), strict=True)))
+    plain.load_state_dict(dict(zip(plain.state_dict(), judge.model.state_dict().values(), strict=True)))
     x = batch.x.contiguous()
     with torch.no_grad():
         if (plain(x) - our_logits).norm() > 0.02 * our_logits.norm():

@@ -17,13 +17,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from bench._util.seeding import seeded
+from bench.core.attack import Trial
+from bench.core.classifier import untouched
 from bench.core.examples import Examples
+from bench.core.modality import load_source
 from bench.data.split import make_split
-from bench.evaluation.judge import Judge, untouched
+from bench.evaluation.judge import Judge
 from bench.loading.hub_models import load_network, load_tokenizer
 from bench.plugins.registry import Registry
 from bench.runs.build import build_model
-from bench.runs.sources import load_source
 from bench.suites.suite import load_suite
 from bench.training.federation import Federation, batches
 
@@ -85,8 +87,7 @@ class Ours:
         changes = {"model": MODEL, "max_length": 256, "clients": 1, "schedule": "constant"} | changes
         self.settings = load_suite(suite, "small").settings("fedeat", changes)
         self.split = make_split(load_source(self.settings), self.settings, 0)
-        with seeded("model"):
-            self.model = build_model(self.settings, self.split)
+        self.model = build_model(self.settings, self.split, 0)
         self.federation = Federation(
             self.model, Registry().defence("fedeat", {}), self.split, self.settings, 0
         )
@@ -98,9 +99,10 @@ class Ours:
         examples = self.model.encode(self.split.test)
         with untouched(self.model), seeded("attack"):
             judge = Judge(self.model, self.federation.threat, examples)
-            batch, positions = self.model.batch(examples), torch.arange(len(examples))
-            clean = judge.right(batch, positions)
-            return float(judge.attack(Registry().attack("pgd-20"), batch, clean, positions)[0].right.mean())
+            positions = torch.arange(len(examples))
+            clean = judge.right(self.model.batch(examples), positions)
+            trial = Trial(examples, clean, positions, self.settings, self.split.class_names)
+            return float(Registry().attack("pgd-20").judged_by(judge, trial).right.mean())
 
 
 def measure(work: Callable[[], T]) -> tuple[T, float, float]:

@@ -6,15 +6,15 @@ Run `python benchmarks/training.py [EXAMPLES]`. It needs CIFAR-10.
 import sys
 from functools import partial
 
-import torch
 from baselines import Images, PlainCNN, plain_round
 from common import footer, timed
 from tabulate import tabulate
 
+from bench.core.modality import load_source
 from bench.data.split import make_split
 from bench.plugins.registry import Registry
-from bench.runs.build import build_model, default_device
-from bench.runs.sources import load_source
+from bench.runs.build import build_model
+from bench.runs.gpus import default_device
 from bench.suites.suite import load_suite
 from bench.training.federation import Federation
 
@@ -24,8 +24,7 @@ def federation(
 ) -> Federation:
     settings = load_suite("cifar10-lt", profile).settings(method, values)
     split = make_split(load_source(settings), settings, 0)
-    torch.manual_seed(0)
-    model = build_model(settings, split).to(default_device())
+    model = build_model(settings, split, 0)
     return Federation(model, Registry().defence(method, fields or {}), split, settings, 0)
 
 

@@ -11,9 +11,10 @@ from processes import SEEDS, STEPS, WATCHED, Processes, numbers, steps
 from short_runs import SETTINGS
 
 from bench.evaluation.judge import Judge
+from bench.images.modality import Images
 from bench.plugins.files import unload
-from bench.runs import preflight
 from bench.training.federation import Federation
+from bench.training.miniature import in_miniature
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("repeatable")
@@ -97,15 +98,15 @@ def work(monkeypatch):
 
         def counted(*arguments, **options):
             # Tracking attacks its own 60 examples at once.
-            if what != "shards" or len(arguments[2]) == SETTINGS["shard_size"]:
-                setattr(counts, what, getattr(counts, what) + 1)
+            if what != "shards" or len(arguments[2].examples) == SETTINGS["shard_size"]:
+                setattr(counts, what, getattr(counts, what) + (not in_miniature()))
             return original(*arguments, **options)
 
         monkeypatch.setattr(owner, name, counted)
 
     count(Federation, "run_round", "rounds")
-    count(Judge, "attack", "shards")
-    count(preflight, "load_source", "loads")
+    count(Judge, "perturbed", "shards")
+    count(Images, "load_source", "loads")
     return counts
 
 

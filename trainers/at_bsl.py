@@ -17,6 +17,7 @@ class ATBSL(ChosenStart):
     """Adversarial training with the balanced softmax loss, on strongly augmented images."""
 
     name = "at-bsl"
+    version = 1
     strong_augmentation: bool = True
     images_per_draw: PositiveInt = 8
     """How many images share a draw of RandAugment. The authors' 1 costs more than a light model's step."""

@@ -15,9 +15,11 @@ class FAT(Defence):
     """Half of each batch is replaced by adversarial examples."""
 
     name = "fat"
+    version = 1
     adversarial_share: Share = 0.5
 
     def loss(self, model: Classifier, batch: Batch, client: Client) -> Tensor:
-        k = math.ceil(len(batch) * self.adversarial_share)
-        x = torch.cat([client.attack(model, batch[:k]), batch.x[k:]])
+        attacked = math.ceil(len(batch) * self.adversarial_share)
+        x_adv = client.attack(model, batch[:attacked])
+        x = torch.cat([x_adv, batch.x[attacked:]])
         return cross_entropy(model(x, batch.mask), batch.y)

@@ -7,3 +7,4 @@ class FedAvg(Defence):
     """No defence: cross-entropy on clean examples, and an average of the weights."""
 
     name = "fedavg"
+    version = 1

@@ -16,7 +16,9 @@ class FedMART(ChosenStart):
     """Boosted adversarial cross-entropy, plus a KL term that weighs misclassified examples most."""
 
     name = "fedmart"
+    version = 1
     kl_weight: NonNegativeFloat = 5.0
+    """The paper's λ."""
 
     def loss(self, model: Classifier, batch: Batch, client: Client) -> Tensor:
         x_adv = self.adversarial_inputs(model, batch, client)
@@ -27,5 +29,6 @@ class FedMART(ChosenStart):
         best_wrong = z_adv.softmax(1).scatter(1, y, 0.0).max(1).values
         boosted = cross_entropy(z_adv, batch.y) - (1.0001 - best_wrong).log().mean()
         doubt: Tensor = 1 - z.softmax(1).gather(1, y)[:, 0]
-        loss: Tensor = boosted + self.kl_weight * (kl_divergence(z, z_adv) * doubt).mean()
+        regulariser = (kl_divergence(z, z_adv) * doubt).mean()
+        loss: Tensor = boosted + self.kl_weight * regulariser
         return loss

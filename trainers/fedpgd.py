@@ -10,6 +10,8 @@ class FedPGD(Defence):
     """Cross-entropy on adversarial examples only."""
 
     name = "fedpgd"
+    version = 1
 
     def loss(self, model: Classifier, batch: Batch, client: Client) -> Tensor:
-        return cross_entropy(model(client.attack(model, batch), batch.mask), batch.y)
+        x_adv = client.attack(model, batch)
+        return cross_entropy(model(x_adv, batch.mask), batch.y)

@@ -20,6 +20,7 @@ class FedTAET(ChosenStart):
     """
 
     name = "fedtaet"
+    version = 1
     clean_share: Share = 0.4
     mean_weight: NonNegativeFloat = 0.1
     deviation_weight: NonNegativeFloat = 0.1
@@ -32,9 +33,12 @@ class FedTAET(ChosenStart):
         losses = cross_entropy(model(x_adv, batch.mask), batch.y, reduction="none")
         members = one_hot(batch.y, len(client.counts))
         by_class = (losses[:, None] * members).sum(0) / members.sum(0).clamp_min(1)
+
         mean = by_class.mean()
+        variance = (by_class - mean).square().mean()
+        shares = by_class / by_class.sum().clamp_min(1e-12)
         return (
             self.mean_weight * mean
-            + self.deviation_weight * (by_class - mean).square().mean()
-            + self.rare_weight * (by_class / by_class.sum().clamp_min(1e-12)).square().sum()
+            + self.deviation_weight * variance
+            + self.rare_weight * shares.square().sum()
         )

@@ -16,6 +16,7 @@ class FreeLB(Defence):
     """Each ascent step on the embeddings also adds its weight gradients to the one update."""
 
     name = "freelb"
+    version = 1
     ascent_steps: PositiveInt = 3
     step_share: PositiveFloat = 0.5
     """The length of an ascent step, as a share of ε."""

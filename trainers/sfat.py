@@ -16,6 +16,7 @@ class SFAT(FedPGD):
     """FedPGD, with more weight for the client whose adversarial loss is lowest."""
 
     name = "sfat"
+    version = 1
     boost: Annotated[float, Field(ge=1)] = 1.4
     boost_first_round: bool = True
     """False in the authors' code."""

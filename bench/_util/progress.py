@@ -50,7 +50,8 @@ class Progress:
         """Yields a function that advances the bar."""
         if not self._bars.tasks and not self._bars.disable:
             self._bars.start()
-        task, done = self._bars.add_task(description, total=total, completed=completed), completed
+        task = self._bars.add_task(description, total=total, completed=completed)
+        done = completed
         started = logged = time.monotonic()
 
         def advance(amount: int) -> None:

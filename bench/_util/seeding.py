@@ -14,7 +14,8 @@ from bench._util.hashing import derive_seed
 def seeded(*parts: object) -> Iterator[None]:
     """Seeds the global generators from `parts`, and gives the caller's state back afterwards."""
     seed = derive_seed(*parts)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
         # Not torch.manual_seed, which also queues a stack trace for every idle accelerator back end.
         torch.default_generator.manual_seed(seed)

@@ -30,12 +30,19 @@ def evaluate(
     image_size: Annotated[int | None, typer.Option(help="Resize and crop image files to this side.")] = None,
     max_length: Annotated[int | None, typer.Option(help="Cut texts at this many tokens.")] = None,
     eps_unit: Annotated[str | None, typer.Option(help="For text: absolute, or rms.")] = None,
-    plugin: Annotated[list[Path] | None, typer.Option(help="A Python file with attacks.")] = None,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(help="A file with attacks, or the run's defence.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="ATTACK.FIELD=VALUE", help="Change an attack's field."),
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Of the attacks. Default: 0, or the run's.")] = None,
 ) -> None:
     """Attack and audit any classifier."""
     from bench._util.progress import Progress
     from bench.plugins.files import describe
+    from bench.runs.plan import parse_assignments
     from bench.standalone import front
     from bench.standalone.options import Options, class_list
 
@@ -53,6 +60,7 @@ def evaluate(
         sheet=sheet,
         plot=plot,
         seed=seed,
+        overrides=parse_assignments(assignments or ()),
         weights=weights,
         input_columns=input_column or None,
         label_column=label_column,

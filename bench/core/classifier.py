@@ -15,9 +15,10 @@ from bench.errors import BenchError
 
 
 class Classifier(nn.Module):
-    """`head(features(embed(inputs)))`. Attacks act between `embed` and `features`.
+    """A model as `head(features(embed(inputs)))`. Attacks act between `embed` and `features`.
 
-    The defaults suit images. Normalisation belongs inside `features`.
+    `model(x, mask)` gives the logits of a `Batch`. The defaults suit images. Normalisation belongs inside
+    `features`.
     """
 
     head: nn.Module
@@ -29,9 +30,11 @@ class Classifier(nn.Module):
         return examples
 
     def embed(self, inputs: Tensor) -> Tensor:
+        """Takes stored `inputs` to the space where attacks act."""
         return inputs / 255 if inputs.dtype == torch.uint8 else inputs
 
     def features(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The head's input: one vector for each row of `x`. `mask` is the batch's."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -54,9 +57,13 @@ class Classifier(nn.Module):
         return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), torch.device("cpu"))
 
     def batch(self, examples: Examples) -> Batch:
+        """Encoded `examples`, embedded and on the model's device."""
         examples = examples.to(self.device)
         with torch.no_grad():
             return Batch(self.embed(examples.inputs), examples.labels, examples.mask)
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def shared(self) -> dict[str, Tensor]:
         """What is federated: the trainable parameters and the buffers. These are live views, not copies."""
@@ -66,7 +73,11 @@ class Classifier(nn.Module):
             if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
         }
 
+    def copy_shared(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.shared().items()}
+
     def load_shared(self, weights: Mapping[str, Tensor]) -> None:
+        """Copies in `weights`, which must have just the names and shapes of `shared()`."""
         shared = self.shared()
         for name in sorted(shared.keys() | weights.keys()):
             if name not in shared or name not in weights or shared[name].shape != weights[name].shape:
@@ -81,9 +92,62 @@ class Classifier(nn.Module):
         self.load_shared(load_tensors(folder / self.weights_file)[0])
 
 
+class Wrapper(Classifier):
+    """A base for what `Defence.adapt_model` returns. Override `features` or `forward`, or add layers.
+
+    Args:
+        inner: The model to wrap. Whatever is not overridden is done by it.
+    """
+
+    def __init__(self, inner: Classifier) -> None:
+        super().__init__()
+        self.inner = inner
+
+    @property
+    def head(self) -> nn.Module:  # type: ignore[override]
+        """A layer that was assigned to `self.head`, or else the inner model's."""
+        return self._modules.get("head") or self.inner.head
+
+    def encode(self, examples: Examples) -> Examples:
+        return self.inner.encode(examples)
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self.inner.embed(inputs)
+
+    def features(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.inner.features(x, mask)
+
+    def threat(self, norm: str, eps: float, unit: str = "absolute") -> Threat:
+        return self.inner.threat(norm, eps, unit)
+
+    def facts(self, threat: Threat) -> dict[str, Any]:
+        return self.inner.facts(threat) | super().facts(threat)
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Freezes a model in evaluation mode, and gives it back with its modes, flags and buffers as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = []
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            buffers.append((module, name, buffer, buffer.clone()))
+    try:
+        model.eval()
+        with frozen(model):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        for module, name, buffer, saved in buffers:
+            if not torch.equal(buffer, saved):
+                buffer.detach().copy_(saved)
+            setattr(module, name, buffer)
+
+
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switches every module to evaluation, and back to the mode that it had."""
+    """Switches every module of `model` to evaluation, and back to the mode that it had."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False

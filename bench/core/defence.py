@@ -1,172 +1,133 @@
-"""The interface of a defence: a local loss and, optionally, what clients send and what the server does."""
+"""The interface of a defence. Its hooks stand in the order in which a run calls them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bench.core.classifier import Classifier, eval_mode, frozen
-from bench.core.examples import Batch, Examples
-from bench.core.losses import log_odds
-from bench.core.slicing import Slicer
-from bench.core.threat import Rows, Threat
-from bench.settings import Settings
-
-Tensors = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Client:
-    """One client in one round."""
-
-    index: int
-    examples: Examples
-    counts: Tensor
-    """Its training examples per class."""
-    round: int
-    """From 0."""
-    threat: Threat
-    settings: Settings
-    slicer: Slicer = field(default_factory=Slicer)
-
-    @property
-    def progress(self) -> float:
-        """The share of the rounds that is already done."""
-        return self.round / self.settings.rounds
-
-    @property
-    def log_counts(self) -> Tensor:
-        """The log of its class counts, an absent class counted as 1."""
-        return self.counts.clamp_min(1).log()
-
-    def attack(
-        self,
-        model: Classifier,
-        batch: Batch,
-        loss: Callable[[Tensor, Rows], Tensor] | None = None,
-        *,
-        start: Tensor | None = None,
-        first_gradient: Tensor | None = None,
-    ) -> Tensor:
-        """Adversarial inputs from the suite's training attack, with the model in evaluation mode.
-
-        It raises `loss(logits, rows)`, by default the cross-entropy, where `rows` index the batch. Without
-        a `start`, images begin at a random point (Madry et al.) and embeddings at δ = 0 (fedEAT). With both
-        a `loss` and a `start`, the first step is taken in float32 even under mixed precision.
-        """
-
-        def objective(x: Tensor, rows: Rows, offset: Tensor | None = None) -> Tensor:
-            logits = model(x, batch.mask_of(rows))
-            if offset is not None:
-                logits = logits + offset[rows]
-            return loss(logits, rows) if loss else log_odds(logits, batch.y[rows])
-
-        steps = self.settings.train_steps
-        share = self.settings.train_step_size
-        ascend = partial(
-            self.threat.maximise,
-            x=batch.x,
-            step_size=self.threat.step_size(steps) if share is None else share * self.threat.eps,
-            mask=batch.mask,
-            slicer=self.slicer,
-        )
-        # A divergence from the clean prediction starts so near 0 that bf16 rounds its gradient away.
-        delicate_start = loss is not None and start is not None and first_gradient is None
-        is_image = self.settings.modality == "image"
-        if start is None and first_gradient is None and is_image:
-            start = self.threat.random_point(batch.x)
-        with eval_mode(model), frozen(model):
-            if delicate_start and is_image and self.settings.precision == "bf16":
-                rounded = model(batch.x).detach()
-                with torch.autocast(batch.x.device.type, enabled=False):
-                    # The loss knows the clean logits as bf16 gave them, and that error must not steer the step.
-                    offset = rounded - model(batch.x).detach()
-                    start = ascend(partial(objective, offset=offset), steps=1, start=start)
-                steps -= 1
-            return ascend(objective, steps=steps, start=start, first_gradient=first_gradient)
-
-
-@dataclass(frozen=True)
-class Update:
-    """What one client sends."""
-
-    client: int
-    weight: float
-    """Its share in an average: the client's size, or 1 under uniform averaging."""
-    loss: float
-    """The mean of its local loss."""
-    weights: Tensors
-    message: Tensors
-
-
-@dataclass
-class Server:
-    """All that lasts from one round to the next. Both dictionaries are saved with each round."""
-
-    weights: Tensors
-    """The global model, named as in `Classifier.shared`."""
-    state: Tensors = field(default_factory=dict)
-    """The defence's own tensors."""
-    round: int = 0
-
-
-class Average:
-    """A running weighted mean of named tensors, so that memory does not grow with the number of clients."""
-
-    def __init__(self) -> None:
-        self._sums: Tensors = {}
-        self._weights: dict[str, float] = {}
-        self._types: dict[str, torch.dtype] = {}
-
-    def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
-        for name, tensor in tensors.items():
-            if name not in self._sums:
-                self._sums[name] = torch.zeros_like(tensor, dtype=torch.float64)
-                self._weights[name], self._types[name] = 0.0, tensor.dtype
-            self._sums[name].add_(tensor, alpha=weight)
-            self._weights[name] += weight
-
-    def result(self) -> Tensors:
-        """Each name's mean over those who sent it. Integers, such as BatchNorm's counter, stay integers."""
-        means = {name: total / self._weights[name] for name, total in self._sums.items()}
-        return {
-            name: (mean if self._types[name].is_floating_point else mean.round()).to(self._types[name])
-            for name, mean in means.items()
-        }
+from bench.core.classifier import Classifier
+from bench.core.client import Client
+from bench.core.examples import Batch
+from bench.core.server import Average, Server, Tensors, Update
 
 
 @dataclass
 class Defence:
     """Subclass this, give it a `name`, and override what differs from FedAvg. Fields are hyperparameters.
 
-    Keep what must outlast a round in `server.state`, never on `self`: only the server is saved. Use torch's
-    global random generator, which is seeded for each round and client.
+    What must outlast a round belongs in `server.state` or `client.state`. What a hook puts on `self` is
+    dropped when that client's training, or that round, ends. Use torch's global random generator, which is
+    seeded for each round and client.
+
+    Example:
+        class FedProx(Defence):
+            name = "fedprox"
+            mu: float = 0.01
+
+            def loss(self, model, batch, client):
+                loss = super().loss(model, batch, client)
+                for name, weight in model.named_parameters():
+                    if weight.requires_grad:
+                        loss = loss + self.mu / 2 * (weight - client.server.weights[name]).square().sum()
+                return loss
     """
 
     name: ClassVar[str]
 
+    def adapt_model(self, model: Classifier) -> Classifier:
+        """Changes or wraps the suite's model. It is called for training, and again for each evaluation.
+
+        Args:
+            model: The model as built, on the CPU, before any checkpoint is loaded into it.
+
+        Returns:
+            That model, or a `bench.Wrapper` around it.
+        """
+        return model
+
     def setup(self, model: Classifier, server: Server) -> None:
-        """Fills `server.state` before the first round."""
+        """Fills `server.state` before the first round. What it puts on `self` is there for every hook.
+
+        Args:
+            model: The model that the clients will train. Changes to it do not reach the evaluation.
+            server: The server, with the initial weights.
+        """
 
     def message(self, model: Classifier, client: Client, server: Server) -> Tensors:
-        """What a client sends beside its weights. `model` is the global one, before local training."""
+        """What a client sends beside its weights, worked out before it trains.
+
+        Args:
+            model: The global model, in evaluation mode.
+            client: The client.
+            server: The same as `client.server`.
+        """
         return {}
 
+    def before_training(self, model: Classifier, client: Client) -> None:
+        """Prepares a client's local training.
+
+        Args:
+            model: The model with the global weights. Local training starts from what this leaves in it.
+            client: The client.
+        """
+
+    def make_optimizer(self, model: Classifier, client: Client) -> torch.optim.Optimizer:
+        """The optimiser for one client and round. By default it is a fresh one, as in both papers' code.
+
+        Args:
+            model: The model to train.
+            client: The client. `client.lr` is the round's learning rate.
+        """
+        settings = client.settings
+        parameters = model.trainable()
+        if settings.optimizer == "adamw":
+            return torch.optim.AdamW(parameters, client.lr, weight_decay=settings.weight_decay, fused=True)
+        return torch.optim.SGD(parameters, client.lr, settings.momentum, weight_decay=settings.weight_decay)
+
     def loss(self, model: Classifier, batch: Batch, client: Client) -> Tensor:
-        """The local loss of one batch. Gradients that this has already accumulated count in the step."""
+        """The local loss of one batch. Gradients that this has already accumulated count in the step.
+
+        Args:
+            model: The client's model, in training mode.
+            batch: The clean examples, after any augmentation.
+            client: The client. `client.attack` gives adversarial inputs.
+
+        Returns:
+            A tensor with one number.
+        """
         return cross_entropy(model(batch.x, batch.mask), batch.y)
 
+    def after_training(self, model: Classifier, client: Client) -> Tensors | None:
+        """Ends a client's local training.
+
+        Args:
+            model: The trained model. The client sends the weights that this leaves in it.
+            client: The client. `client.step` is the number of steps that it took.
+
+        Returns:
+            More tensors for the update's `message`, or None.
+        """
+        return None
+
     def aggregate(self, updates: Iterable[Update], server: Server) -> None:
-        """Sets `server.weights`. Each client trains as its update is drawn, so iterate once, to the end."""
+        """Sets `server.weights`, by default to the weighted mean.
+
+        Args:
+            updates: The round's updates. Each client trains as its update is drawn, so iterate once, to the end.
+            server: The server, which this may change freely.
+        """
         average = Average()
         for update in updates:
             average.add(update.weights, update.weight)
         server.weights = average.result()
 
     def deploy(self, server: Server) -> Tensors:
-        """The weights that are evaluated."""
+        """The weights that are evaluated.
+
+        Args:
+            server: A copy of the server after a round.
+        """
         return server.weights

@@ -15,11 +15,18 @@ Text = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Examples:
+    """Labelled examples as they are stored. `model.batch(examples[rows])` makes a `Batch` of some.
+
+    Attributes:
+        inputs: Images as N×C×H×W, or token ids padded on the right. Texts not yet encoded have N×0.
+        labels: The index of each one's class.
+        mask: For text: 0 at padding, and above 0 at tokens.
+        texts: For text: each example's one or two fields.
+    """
+
     inputs: Tensor
-    """Images as N×C×H×W, or token ids padded on the right. Texts not yet encoded have N×0."""
     labels: Tensor
     mask: Tensor | None = None
-    """For text: 0 at padding, and above 0 at tokens."""
     texts: Sequence[Text] | None = None
 
     @classmethod
@@ -32,11 +39,14 @@ class Examples:
     def __getitem__(self, rows: slice | Tensor | NDArray[Any]) -> "Examples":
         """Rows by slice or by position. Columns that hold only padding are dropped."""
         index = rows if isinstance(rows, slice) else torch.as_tensor(rows, dtype=torch.long)
-        inputs, mask, texts = self.inputs[index], None, self.texts
+        inputs = self.inputs[index]
+        mask = None
+        texts = self.texts
         if self.mask is not None:
             mask = self.mask[index]
             width = int((mask != 0).sum(1).max()) if len(mask) else 0
-            inputs, mask = inputs[:, :width], mask[:, :width]
+            inputs = inputs[:, :width]
+            mask = mask[:, :width]
         if texts is not None:
             texts = texts[index] if isinstance(index, slice) else [texts[row] for row in index.tolist()]
         return Examples(inputs, self.labels[index], mask, texts)
@@ -48,7 +58,13 @@ class Examples:
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples in the space where attacks act: pixels in [0, 1], or token embeddings."""
+    """Examples in the space where attacks act. `batch[rows]` takes some of them.
+
+    Attributes:
+        x: Pixels in [0, 1] as N×C×H×W, or token embeddings as N×T×D.
+        y: The index of each one's class.
+        mask: For text, 0 at padding. Pass it to the model with `x`.
+    """
 
     x: Tensor
     y: Tensor

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bench.core.norms import Axes, Norm, norm_named
 from bench.core.slicing import Slicer
 
 Rows = slice | Tensor
@@ -17,59 +18,47 @@ _BURSTS = {"cpu": 1}
 _ACCELERATOR_BURST = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Threat:
-    """A ball of radius `eps` around each input, cut by `box`. Where a `mask` is 0, nothing moves."""
+    """A ball around each input. Wherever a method takes a `mask`, nothing moves where that is 0.
 
-    norm: str
+    Args:
+        norm: "linf" or "l2".
+        eps: The ball's radius.
+        box: The least and the greatest value of an input, such as (0, 1) for pixels.
+        per_token: Whether the norm bounds each vector along the last axis, and not the whole example.
+    """
+
+    norm: Norm
     eps: float
-    box: tuple[float, float] | None = None
-    per_token: bool = False
-    """Whether L2 bounds each vector along the last axis, and not the whole example."""
+    box: tuple[float, float] | None
+    per_token: bool
 
-    def length(self, delta: Tensor) -> Tensor:
-        """The L2 norms that this threat bounds, shaped to broadcast against `delta`."""
-        axes = (-1,) if self.per_token else tuple(range(1, delta.ndim))
-        lengths: Tensor = torch.linalg.vector_norm(delta, dim=axes, keepdim=True)
-        return lengths
+    def __init__(
+        self, norm: str, eps: float, box: tuple[float, float] | None = None, per_token: bool = False
+    ) -> None:
+        vars(self).update(norm=norm_named(norm), eps=eps, box=box, per_token=per_token)
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The step of unit norm that raises the objective most."""
-        if self.norm == "linf":
-            return gradient.sign()
-        # Scaled first, so that the squares of a tiny gradient do not round to zero.
-        axes = (-1,) if self.per_token else tuple(range(1, gradient.ndim))
-        tiny = torch.finfo(gradient.dtype).tiny
-        gradient = gradient.nan_to_num(0.0) / gradient.nan_to_num(0.0).abs().amax(
-            axes, keepdim=True
-        ).clamp_min(tiny)
-        return gradient / self.length(gradient).clamp_min(tiny)
+        """The step of unit norm that raises an objective with this `gradient` most."""
+        return self.norm.direction(gradient, self._axes(gradient))
 
     def project(self, candidate: Tensor, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`candidate`, moved into the ball around `x` and the box. A point already inside stays as it is."""
-        if self.norm == "linf":
-            inside = torch.maximum(candidate, x - self.eps).clamp_max_(x + self.eps)
-        else:
-            delta = candidate - x
-            length = self.length(delta)
-            inside = torch.where(
-                length > self.eps, x + delta * (self.eps / length.clamp_min(1e-30)), candidate
-            )
+        inside = self.norm.project(candidate, x, self.eps, self._axes(x))
         if self.box is not None:
             inside = inside.clamp_(*self.box)
-        return inside if mask is None else torch.where(mask[..., None] != 0, inside, x)
+        if mask is not None:
+            inside = torch.where(mask[..., None] != 0, inside, x)
+        return inside
 
     def random_point(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Uniform in an L∞ ball; for L2, a uniform direction and a uniform radius."""
-        if self.norm == "linf":
-            delta = torch.empty_like(x).uniform_(-self.eps, self.eps)
-        else:
-            delta = self.direction(torch.randn_like(x))
-            delta *= self.eps * torch.rand_like(self.length(delta))
+        """A point of the ball around `x`: uniform for L∞, and at a uniform radius for L2."""
+        delta = self.norm.random_perturbation(x, self.eps, self._axes(x))
         return self.project(delta.add_(x), x, mask)
 
     def step_size(self, steps: int) -> float:
-        """ε/4, which is 2/255 at 8/255, or more where so few steps could not cross the ball."""
+        """ε/4, which is 2/255 at 8/255, or more where so few `steps` could not cross the ball."""
         return self.eps * max(0.25, 2.5 / steps)
 
     def maximise(
@@ -84,12 +73,24 @@ class Threat:
         first_gradient: Tensor | None = None,
         slicer: Slicer | None = None,
     ) -> Tensor:
-        """Projected gradient ascent from `start` (or `x`). A row stops where the objective calls it done.
+        """Projected gradient ascent within the ball. It computes no weight gradients.
 
-        `step_size` may be a function of the step's number. `first_gradient` is the gradient at the start,
-        if the caller already has it. No weight gradients are computed.
+        Args:
+            objective: `objective(inputs, rows)` gives the value to raise for each of these rows of `x`. It
+                may also give which rows are done, and those then stop.
+            x: The clean inputs.
+            steps: The number of steps.
+            step_size: A length, or a function of the step's number. The default is `step_size(steps)`.
+            start: The first point. The default is `x`.
+            mask: The batch's mask, for text.
+            first_gradient: The gradient at the start, if the caller already has it.
+            slicer: Cuts the rows into slices that fit the memory.
+
+        Returns:
+            The last point of each row, shaped like `x`.
         """
-        x, slicer = x.detach(), slicer or Slicer()
+        x = x.detach()
+        slicer = slicer or Slicer()
         point = x.clone() if start is None else self.project(start.detach(), x, mask)
         size = self.step_size(steps) if step_size is None else step_size
         active: Tensor | None = None
@@ -98,26 +99,36 @@ class Threat:
             rows = part if active is None else active[part]
             here = point[rows]
             if step == 0 and first_gradient is not None:
-                gradient, done = first_gradient[rows], None
+                gradient = first_gradient[rows]
+                done = None
             else:
                 gradient, done = gradient_of(objective, here, rows)
-            moved = torch.add(here, self.direction(gradient), alpha=size(step) if callable(size) else size)
+            length = size(step) if callable(size) else size
+            moved = torch.add(here, self.direction(gradient), alpha=length)
             moved = self.project(moved, x[rows], None if mask is None else mask[rows])
             if done is not None:
-                moved = torch.where(done.view(-1, *[1] * (x.ndim - 1)), here, moved)
+                stays = done.view(-1, *[1] * (x.ndim - 1))
+                moved = torch.where(stays, here, moved)
             point[rows] = moved
             return done
 
         burst = _BURSTS.get(x.device.type, _ACCELERATOR_BURST)
         for first in range(0, steps, burst):
-            for step in range(first, min(first + burst, steps)):  # noqa: B007  `advance` reads it.
+            end = min(first + burst, steps)
+            for step in range(first, end):  # noqa: B007  `advance` reads it.
                 parts = slicer.map(advance, len(x) if active is None else len(active))
-            finished = [done for done in parts if done is not None]
-            if finished and first + burst < steps and (done := torch.cat(finished)).any():
+            reported = [part for part in parts if part is not None]
+            if end == steps or not reported:
+                continue
+            done = torch.cat(reported)
+            if done.any():
                 active = (~done).nonzero()[:, 0] if active is None else active[~done]
                 if not len(active):
                     break
         return point
+
+    def _axes(self, x: Tensor) -> Axes:
+        return (-1,) if self.per_token else tuple(range(1, x.ndim))
 
 
 def gradient_of(objective: Objective, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
@@ -128,4 +139,5 @@ def gradient_of(objective: Objective, x: Tensor, rows: Rows) -> tuple[Tensor, Te
         values, done = result if isinstance(result, tuple) else (result, None)
         if not values.requires_grad:
             return torch.zeros_like(x), done
-        return torch.autograd.grad(values.sum(), x, materialize_grads=True)[0], done
+        [gradient] = torch.autograd.grad(values.sum(), x, materialize_grads=True)
+        return gradient, done

@@ -12,7 +12,8 @@ _MAX_SHARES = 5_000_000
 
 def partition(labels: Indices, classes: int, settings: Settings, rng: np.random.Generator) -> list[Indices]:
     """Each client's rows. Every row goes to exactly one client."""
-    clients, least = settings.clients, settings.min_client_size
+    clients = settings.clients
+    least = settings.min_client_size
     if clients * least > len(labels):
         raise BenchError(
             f"{len(labels)} training examples cannot give {clients} clients at least {least} each. "

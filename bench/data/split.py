@@ -60,7 +60,8 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         held_from = source.train
         held, pool = _take(pool, [round(len(rows) * settings.test_share) for rows in pool])
     else:
-        held_from, held = source.test, rows_by_class(source.test.labels.numpy(), classes, fixed)
+        held_from = source.test
+        held = rows_by_class(source.test.labels.numpy(), classes, fixed)
 
     if source.test is None:
         unused = _without(unused, np.concatenate(held))
@@ -70,7 +71,8 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         sizes = [_validation_size(len(rows), n) for rows, n in zip(pool, counts, strict=True)]
         validation, pool = _take(pool, sizes)
         if settings.split == "validation":
-            held_from, held = source.train, validation
+            held_from = source.train
+            held = validation
     kept, _ = _take([rng.permutation(rows) for rows in pool], counts)
     train_rows = np.sort(interleave(kept, balanced=False)[: settings.train_size])
     test_rows = _test_rows(held, settings)[: settings.test_size]
@@ -87,7 +89,8 @@ def make_split(source: Source, settings: Settings, seed: int) -> Split:
         split_hash=digest_arrays(*(train_rows[rows] for rows in clients), test_rows),
         client_counts=[np.bincount(labels[train_rows[rows]], minlength=classes).tolist() for rows in clients],
     )
-    tracked, notes = None, source.notes
+    tracked = None
+    notes = source.notes
     if settings.track_every:
         spare = validation or _without(unused, train_rows)
         trained = [rows[np.isin(rows, train_rows)] for rows in kept]

@@ -1,34 +1,40 @@
 """A whole evaluation, shard by shard, so that memory stays flat and a stopped one goes on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
+from torch import Tensor
 
 from bench._util.files import write_atomically
 from bench._util.hashing import digest
 from bench._util.progress import Progress
 from bench._util.seeding import seeded
-from bench.core.attack import AnyAttack, Attack, EditAttack, PairedAttack
+from bench.core.attack import AnyAttack, Trial
+from bench.core.classifier import Classifier
 from bench.core.examples import Examples
 from bench.core.losses import margin
+from bench.core.modality import modality_of
 from bench.errors import BenchError
-from bench.evaluation.audit import audit_model, audit_verdicts
-from bench.evaluation.judge import Judge, Keeper
-from bench.plugins.code_hash import code_hash
-from bench.plugins.registry import Registry
+from bench.evaluation.audit import Audit
+from bench.evaluation.flags import find_flags
+from bench.evaluation.judge import Judge, judging
+from bench.plugins.versions import code_hash
 from bench.records.record import Bits, Evaluation, Labels, Verdicts
 from bench.settings import Settings
 
+Keeper = Callable[[str, slice, Tensor], None]
+"""Receives an attack's name, some rows of the test set, and the inputs that those were judged on."""
 M = TypeVar("M", bound=BaseModel)
 
 # How far rounding moves a margin between machines, as a share of the largest logit.
-# Earlier versions let a GPU give its verdicts in TF32, and their records still open.
 _ROUNDING = {"fp32": 1e-3, "tf32": 1e-2, "bf16": 5e-2}
 _RANDOM_DISAGREEMENT = 0.15
 
@@ -48,6 +54,8 @@ class Evaluator:
     seed: int = 0
     folder: Path | None = None
     """Where shards are saved. It must be particular to these weights, examples and settings."""
+    lock: Callable[[Path], AbstractContextManager[Any]] = nullcontext
+    """Is held while a shard is computed, so that no two processes compute the same one."""
     keep: Keeper | None = None
     progress: Progress = field(default_factory=Progress)
     known_from_gpu: bool = False
@@ -55,11 +63,22 @@ class Evaluator:
     _clean: dict[int, _Clean] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        least, most = int(self.examples.labels.min()), int(self.examples.labels.max())
+        least = int(self.examples.labels.min())
+        most = int(self.examples.labels.max())
         if least < 0 or most >= self.judge.classes:
             raise BenchError(
                 f"The labels span {least} to {most}, but the model has {self.judge.classes} outputs."
             )
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, model: Classifier, examples: Examples, class_names: list[str], settings: Settings, **fields: Any
+    ) -> Iterator[Self]:
+        """An evaluator of the model on `examples`, which it encodes. The model comes back as it was."""
+        encoded = model.encode(examples)
+        with judging(model, encoded, settings) as judge:
+            yield cls(judge, encoded, class_names, settings, **fields)
 
     @property
     def shards(self) -> range:
@@ -89,22 +108,20 @@ class Evaluator:
             paired=dict(known.paired) if known else {},
         )
         for name, attack in outstanding(attacks, known).items():
-            self._add(evaluation, name, attack)
+            self.add(evaluation, name, attack)
 
         predictions = np.concatenate([shard.predictions for shard in clean])
-        white_box = [name for name in evaluation.attacks if _is_white_box(name, attacks)]
+        audit = Audit(self.judge, self.whole(right), evaluation, predictions, attacks)
         with seeded(self.seed, "audit"):
-            symptoms, suspect = audit_model(self.judge, self.examples, evaluation, white_box)
-        if suspect and evaluation.norm_attacks():
-            # A language model with one answer is suspect for that alone, and random search on it takes hours.
-            is_constant_text = self.settings.modality == "text" and len(np.unique(predictions)) == 1
-            name = (
-                "bpda" if is_constant_text or evaluation.attacks.keys() & {"aa", "square"} else "bpda-square"
-            )
-            if not evaluation.attacks.keys() & {name, "bpda-square"}:
-                self._add(evaluation, name, Registry().attack(name))
-        evaluation.flags = audit_verdicts(evaluation, predictions, symptoms, random=self.judge.random)
+            remedy = audit.probe()
+        if remedy:
+            self.add(evaluation, remedy.name, remedy)
+        evaluation.flags = find_flags(evaluation, predictions, audit.symptoms, random=self.judge.random)
         return evaluation
+
+    def whole(self, clean: NDArray[np.bool_]) -> Trial:
+        positions = torch.arange(len(self.examples))
+        return Trial(self.examples, torch.from_numpy(clean), positions, self.settings, self.class_names)
 
     def adopt_clean(self, recorded: NDArray[np.bool_]) -> int:
         """Makes recorded clean verdicts its own, unless the model contradicts some. It returns how many.
@@ -122,49 +139,36 @@ class Evaluator:
             self._clean[index] = _Clean(right=recorded[rows], predictions=self._clean[index].predictions)
         return 0
 
-    def shard(self, name: str, attack: Attack | EditAttack, index: int) -> Verdicts:
+    def shard(self, name: str, attack: AnyAttack, index: int) -> Verdicts:
         """One attack on one shard. The result does not depend on what else has run, or where."""
 
         def compute() -> Verdicts:
             rows, positions = self._rows(index)
             clean = torch.from_numpy(self._clean_shard(index).right)
+            keep = partial(self.keep, name, rows) if self.keep else None
+            trial = Trial(self.examples[rows], clean, positions, self.settings, self.class_names, keep)
             with seeded(self.seed, "attack", name, index):
-                if isinstance(attack, EditAttack):
-                    return self.judge.edit(attack, self.examples[rows], clean, positions)
-                batch, everything = (
-                    self.judge.model.batch(self.examples[rows]),
-                    self.settings.attack_misclassified,
-                )
-                verdicts, x = self.judge.attack(attack, batch, clean, positions, misclassified=everything)
-            if self.keep:
-                self.keep(name, rows, x)
-            return verdicts
+                return Verdicts.model_validate(attack.judged_by(self.judge, trial))
 
-        return self._saved(f"{digest(name, code_hash(type(attack)))}-{index}", Verdicts, compute)
+        key = shard_key(name, attack, index)
+        with self.lock(self.folder / f"{key}.lock") if self.folder else nullcontext():
+            return self._saved(key, Verdicts, compute)
 
-    def _add(self, evaluation: Evaluation, name: str, attack: AnyAttack) -> None:
-        version = code_hash(type(attack))
-        if isinstance(attack, PairedAttack):
+    def add(self, evaluation: Evaluation, name: str, attack: AnyAttack) -> None:
+        if attack.brings_examples:
             with seeded(self.seed, "attack", name):
-                paired = self.judge.paired(attack.load(self.settings, self.class_names))
-            evaluation.paired[name] = paired.model_copy(update={"code_hash": version})
-            return
-        assert isinstance(attack, Attack | EditAttack)
-        parts = []
-        with self.progress.task(name, len(self.examples)) as advance:
-            for index in self.shards:
-                parts.append(self.shard(name, attack, index))
-                advance(len(parts[-1].right))
-        evaluation.attacks[name] = Verdicts(
-            threat=parts[0].threat,
-            right=np.concatenate([part.right for part in parts]),
-            misclassified_attacked=parts[0].misclassified_attacked,
-            seconds=round(sum(part.seconds for part in parts), 3),
-            forward_passes=sum(part.forward_passes for part in parts),
-            gradient_passes=sum(part.gradient_passes for part in parts),
-            notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
-            code_hash=version,
-        )
+                result = attack.judged_by(self.judge, self.whole(evaluation.clean))
+        else:
+            parts = []
+            with self.progress.task(name, len(self.examples)) as advance:
+                for index in self.shards:
+                    parts.append(self.shard(name, attack, index))
+                    advance(len(parts[-1].right))
+            result = Verdicts.joined(parts)
+            for key, value in self.settings.attack_fields.get(name, {}).items():
+                result.notes.append(f"Its {key} is set to {value}.")
+        result.code_hash = code_hash(type(attack))
+        result.add_to(evaluation, name)
 
     def _clean_shard(self, index: int) -> _Clean:
         def compute() -> _Clean:
@@ -193,11 +197,8 @@ class Evaluator:
         return int((differs & is_clear.cpu().numpy()).sum())
 
     def _rounding(self) -> float:
-        if self.settings.modality == "text":
-            return _ROUNDING[self.settings.precision]
-        # An image model is evaluated in float32, however it was trained.
-        uses_gpu = self.known_from_gpu or self.judge.model.device.type != "cpu"
-        return _ROUNDING["tf32" if uses_gpu else "fp32"]
+        on_gpu = self.known_from_gpu or self.judge.model.device.type != "cpu"
+        return _ROUNDING[modality_of(self.settings).verdict_precision(self.settings, on_gpu=on_gpu)]
 
     def _rows(self, index: int) -> tuple[slice, torch.Tensor]:
         start = index * self.settings.shard_size
@@ -218,12 +219,8 @@ class Evaluator:
         return result
 
 
-def _is_white_box(name: str, attacks: Mapping[str, AnyAttack]) -> bool:
-    try:
-        attack = attacks.get(name) or Registry().attack(name)
-    except BenchError:  # It came from a plug-in that this command lacks.
-        return False
-    return isinstance(attack, Attack) and attack.gradients_only
+def shard_key(name: str, attack: AnyAttack, index: int) -> str:
+    return f"{digest(name, code_hash(type(attack)))}-{index}"
 
 
 def shard_range(examples: int, settings: Settings) -> range:
@@ -232,7 +229,9 @@ def shard_range(examples: int, settings: Settings) -> range:
 
 def outstanding(attacks: Mapping[str, AnyAttack], known: Evaluation | None) -> dict[str, AnyAttack]:
     """The attacks that `known` lacks, or has from other code."""
-    done = (
-        {name: result.code_hash for name, result in (known.attacks | known.paired).items()} if known else {}
-    )
-    return {name: attack for name, attack in attacks.items() if done.get(name) != code_hash(type(attack))}
+    results = known.attacks | known.paired if known else {}
+    return {
+        name: attack
+        for name, attack in attacks.items()
+        if name not in results or results[name].code_hash != code_hash(type(attack))
+    }

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from bench._util.seeding import seeded
-from bench.core.attack import Attack, EditAttack, PairedSet, Target
-from bench.core.classifier import Classifier, frozen
+from bench.core.attack import Attack, EditAttack, PairedSet, Target, Trial
+from bench.core.classifier import Classifier, untouched
 from bench.core.examples import Batch, Examples, Text, plain
 from bench.core.slicing import slicer_for
 from bench.core.threat import Threat
 from bench.errors import BenchError
 from bench.evaluation.float32 import may_round_float32, true_float32
 from bench.records.record import Paired, Verdicts
+from bench.settings import Settings
 from bench.speed.agreement import compiled
 from bench.speed.rewrite import rewritten
 
@@ -28,40 +29,23 @@ SCORING_DRAWS = 32
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-@contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
-    """Freezes a model in evaluation mode, and gives it back with its modes, flags and buffers as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module, _ in modes
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        model.eval()
-        with frozen(model):
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-        for module, name, buffer, saved in buffers:
-            if not torch.equal(buffer, saved):
-                buffer.detach().copy_(saved)
-            setattr(module, name, buffer)
-
-
 class _Metered(nn.Module):
     """Counts passes, and averages the logits over `draws` of a random model."""
 
     def __init__(self, model: nn.Module, draws: int) -> None:
         super().__init__()
-        self.model, self.draws = model, draws
-        self.passes = [0, 0]
+        self.model = model
+        self.draws = draws
+        self.forward_passes = 0
+        self.gradient_passes = 0
         self.training = False
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         differentiated = x.requires_grad and torch.is_grad_enabled()
-        self.passes[differentiated] += len(x) * self.draws
+        if differentiated:
+            self.gradient_passes += len(x) * self.draws
+        else:
+            self.forward_passes += len(x) * self.draws
         logits: Tensor = self.model(x, mask)
         if self.draws > 1:
             logits = torch.stack([logits, *(self.model(x, mask) for _ in range(self.draws - 1))]).mean(0)
@@ -79,10 +63,12 @@ def _coarseness(model: Classifier) -> float:
 
 
 class Judge:
-    """Runs attacks and scores their proposals on the model as given. Use it inside `untouched(model)`."""
+    """Runs attacks and scores their proposals on the model as given. `judging` makes one."""
 
     def __init__(self, model: Classifier, threat: Threat, probe: Examples, *, compile: bool = False) -> None:
-        self.model, self.threat, self._compile = model, threat, compile
+        self.model = model
+        self.threat = threat
+        self._compile = compile
         with seeded("probe"):
             batch = model.batch(probe[:8])
             self._probe = replace(batch, x=threat.random_point(batch.x, batch.mask))
@@ -111,36 +97,37 @@ class Judge:
         draws = torch.stack([self.logits(batch).argmax(1) == batch.y for _ in range(SCORING_DRAWS)])
         return draws.double().mean(0).cpu() > (positions.double() + 1) * _GOLDEN % 1
 
-    def attack(
-        self, attack: Attack, batch: Batch, clean: Tensor, positions: Tensor, *, misclassified: bool = False
-    ) -> tuple[Verdicts, Tensor]:
-        """The verdicts, and the inputs that they were given on."""
-        started, misclassified = time.perf_counter(), misclassified or attack.single_step
-        right, x = clean.clone(), batch.x.clone()
+    def perturbed(self, attack: Attack, trial: Trial) -> Verdicts:
+        started = time.perf_counter()
+        batch = self.model.batch(trial.examples)
+        misclassified = trial.settings.attack_misclassified or attack.single_step
+        right = trial.clean.clone()
+        x = batch.x.clone()
         notes: list[str] = []
         meters = []
 
         def run(rows: Tensor, model: nn.Module, stop_early: bool) -> None:
             if batch.mask is not None:  # Texts of like length share a slice, which then holds little padding.
                 rows = rows[(batch.mask[rows] != 0).sum(1).cpu().argsort(stable=True)]
-            if len(rows):
-                meters.append(_Metered(model, ATTACK_DRAWS if self.random else 1))
-                stop_early = stop_early and not self.random
-                target = Target(
-                    meters[-1],
-                    self.threat,
-                    self.classes,
-                    self.slicer,
-                    self.random,
-                    stop_early,
-                    notes,
-                    self._rounding,
-                )
-                # Indexed twice, so that an attack that writes to its batch cannot move the ball's centre.
-                x[rows] = self._within_threat(attack, attack.propose(target, batch[rows]), batch[rows])
-                right[rows] = self.right(replace(batch, x=x)[rows], positions[rows])
+            if not len(rows):
+                return
+            meters.append(_Metered(model, ATTACK_DRAWS if self.random else 1))
+            target = Target(
+                model=meters[-1],
+                threat=self.threat,
+                classes=self.classes,
+                slicer=self.slicer,
+                random=self.random,
+                stop_early=stop_early and not self.random,
+                notes=notes,
+                rounding=self._rounding,
+            )
+            proposal = attack.propose(target, batch[rows])
+            # Indexed again, so that an attack that writes to its batch cannot move the ball's centre.
+            x[rows] = self._within_threat(attack, proposal, batch[rows])
+            right[rows] = self.right(replace(batch, x=x)[rows], trial.positions[rows])
 
-        run(clean.nonzero()[:, 0], self._fast, stop_early=True)
+        run(trial.clean.nonzero()[:, 0], self._fast, stop_early=True)
         if self._search_is_inexact() and (survivors := right.nonzero()[:, 0]).numel():
             search = Target(self._fast, self.threat, 0, self.slicer)
             with torch.no_grad():
@@ -149,19 +136,22 @@ class Judge:
             with true_float32():
                 run(survivors[(believed != batch.y[survivors]).cpu()], self.model, stop_early=True)
         if misclassified:
-            run((~clean).nonzero()[:, 0], self._fast, stop_early=False)
-        verdicts = Verdicts(
+            run((~trial.clean).nonzero()[:, 0], self._fast, stop_early=False)
+        if trial.keep:
+            trial.keep(x)
+        return Verdicts(
             right=right.numpy(),
             misclassified_attacked=misclassified,
             seconds=time.perf_counter() - started,
-            forward_passes=sum(meter.passes[0] for meter in meters),
-            gradient_passes=sum(meter.passes[1] for meter in meters),
+            forward_passes=sum(meter.forward_passes for meter in meters),
+            gradient_passes=sum(meter.gradient_passes for meter in meters),
             notes=list(dict.fromkeys(notes)),
         )
-        return verdicts, x
 
-    def edit(self, attack: EditAttack, examples: Examples, clean: Tensor, positions: Tensor) -> Verdicts:
-        started, rows, right = time.perf_counter(), clean.nonzero()[:, 0], clean.clone()
+    def edited(self, attack: EditAttack, trial: Trial) -> Verdicts:
+        started = time.perf_counter()
+        rows = trial.clean.nonzero()[:, 0]
+        right = trial.clean.clone()
         notes: list[str] = []
         queries = 0
 
@@ -171,19 +161,21 @@ class Judge:
             return self.logits(self._embed(texts, [0] * len(texts))).float().cpu()
 
         if len(rows):
-            texts = attack.propose(predict, examples[rows], notes)
+            texts = attack.propose(predict, trial.examples[rows], notes)
             if len(texts) != len(rows):
                 raise BenchError(
                     f"The attack '{attack.name}' returned {len(texts)} texts for {len(rows)} examples."
                 )
-            right[rows] = self.right(self._embed(texts, examples.labels[rows].tolist()), positions[rows])
+            batch = self._embed(texts, trial.examples.labels[rows].tolist())
+            right[rows] = self.right(batch, trial.positions[rows])
         seconds = time.perf_counter() - started
         return Verdicts(
             threat="text", right=right.numpy(), seconds=seconds, forward_passes=queries, notes=notes
         )
 
     def paired(self, data: PairedSet) -> Paired:
-        texts, labels = data.adversarial.texts or [], data.adversarial.labels.tolist()
+        texts = data.adversarial.texts or []
+        labels = data.adversarial.labels.tolist()
         originals = [original or text for original, text in zip(data.originals, texts, strict=True)]
         has_original = np.array([original is not None for original in data.originals])
         positions = torch.arange(len(labels))
@@ -233,5 +225,9 @@ class Judge:
         return self.threat.project(proposal.detach().to(batch.x), batch.x, batch.mask)
 
 
-Keeper = Callable[[str, slice, Tensor], None]
-"""Receives an attack's name, some rows of the test set, and the inputs that those were judged on."""
+@contextmanager
+def judging(model: Classifier, examples: Examples, settings: Settings) -> Iterator[Judge]:
+    """A judge under the evaluation's threat. The model is frozen meanwhile, and `examples` are encoded for it."""
+    threat = model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
+    with untouched(model):
+        yield Judge(model, threat, examples, compile=settings.compile)

@@ -1,4 +1,4 @@
-"""Image models that a suite names: FILE.py:FUNCTION, an entry point, a torchvision name or a Hub id."""
+"""Image models that a suite names: a built-in, FILE.py:FUNCTION, an entry point, a torchvision name or a Hub id."""
 
 import inspect
 import re
@@ -9,44 +9,45 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bench._util.hashing import digest
 from bench.core.classifier import Classifier
 from bench.errors import BenchError, unknown
 from bench.images.networks import IMAGE_MODELS, Centre, Shape
 from bench.loading.modules import UserClassifier, borrowed, materialise
-from bench.plugins.code_hash import file_hash
 from bench.plugins.files import describe, load_file
 from bench.plugins.registry import load_entry_point
-from bench.settings import Settings
+from bench.plugins.versions import parts_of
+
+VERSIONS: dict[str, int] = {}
+"""Of the built-in networks whose numbers have moved. The others are at version 1."""
 
 _FUNCTION = re.compile(r"(.+\.py)(?::(\w*))?", re.IGNORECASE)
 
 
-def check_user_model(settings: Settings) -> str:
-    name = settings.model
-    if found := _FUNCTION.fullmatch(name):
-        user_function(name)
-        return file_hash(Path(found[1]))
-    if point := _entry_points().get(name):
-        file = getattr(inspect.getmodule(load_entry_point(point)), "__file__", None)
-        return digest(point.value, file and file.endswith(".py") and file_hash(Path(file)))
+def check_image_model(name: str) -> dict[str, str]:
+    if name in IMAGE_MODELS:
+        return {"version": f"{name} {VERSIONS[name]}"} if name in VERSIONS else {}
+    if function := user_function(name):
+        return parts_of(function)
     if name in torchvision_names():
-        return ""
+        return {}
     if is_hub_model(name):
         from bench.loading.hub_image_models import check_hub_model
+        from bench.loading.hub_models import identifying_parts
 
-        return check_hub_model(name)
-    raise unknown("model", name, [*IMAGE_MODELS, *_entry_points(), *torchvision_names()])
+        check_hub_model(name)
+        return identifying_parts(name)
+    raise unknown("model", name, [*IMAGE_MODELS, *installed_models(), *torchvision_names()])
 
 
-def build_user_model(settings: Settings, shape: Shape, class_names: list[str]) -> Classifier:
-    name, classes = settings.model, len(class_names)
+def build_image_model(name: str, shape: Shape, classes: int) -> Classifier:
+    if name in IMAGE_MODELS:
+        return IMAGE_MODELS[name](shape, classes)
     if function := user_function(name):
         network = call_function(name, function, offered_arguments(shape, classes))
     elif name in torchvision_names():
         network = _torchvision(name, shape, classes)
     else:
-        check_user_model(settings)
+        check_image_model(name)
         from bench.loading.hub_image_models import load_hub_model
 
         network = load_hub_model(name, classes)[0]
@@ -69,7 +70,8 @@ def build_user_model(settings: Settings, shape: Shape, class_names: list[str]) -
 def user_function(name: str) -> Callable[..., Any] | None:
     """The function that `FILE.py:FUNCTION` or an entry point names; None for any other name."""
     if found := _FUNCTION.fullmatch(name):
-        members = vars(module := load_file(Path(found[1])))
+        module = load_file(Path(found[1]))
+        members = vars(module)
         own = [key for key, each in members.items() if getattr(each, "__module__", None) == module.__name__]
         if not found[2]:
             raise BenchError(
@@ -78,7 +80,7 @@ def user_function(name: str) -> Callable[..., Any] | None:
         if found[2] not in members:
             raise unknown(f"function of {found[1]}", found[2], own)
         function = members[found[2]]
-    elif point := _entry_points().get(name):
+    elif point := installed_models().get(name):
         function = load_entry_point(point)
     else:
         return None
@@ -121,7 +123,7 @@ def torchvision_names() -> list[str]:
     return list(models.list_models(module=models))
 
 
-def _entry_points() -> dict[str, EntryPoint]:
+def installed_models() -> dict[str, EntryPoint]:
     return {point.name: point for point in entry_points(group="fedrobustbench.models")}
 
 

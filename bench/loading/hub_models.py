@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from transformers.utils import logging
 
 from bench._util.hashing import digest, digest_file
+from bench.core.modality import FOLDER_CONTENT, HUB_REVISION
 from bench.errors import BenchError
 from bench.loading.image_cache import fingerprint
 
@@ -40,6 +41,10 @@ def revision(name: str) -> str:
     """What identifies the weights: the Hub commit, or a hash of the folder's files."""
     folder = model_file(name, "config.json").parent
     return _digest_folder(folder, fingerprint(folder)) if Path(name).is_dir() else folder.name
+
+
+def identifying_parts(name: str) -> dict[str, str]:
+    return {FOLDER_CONTENT if Path(name).is_dir() else HUB_REVISION: revision(name)}
 
 
 def load_config(name: str) -> Any:

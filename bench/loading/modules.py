@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from bench._util.seeding import seeded
-from bench.core.classifier import Classifier
+from bench.core.classifier import Classifier, untouched
 from bench.errors import BenchError
-from bench.evaluation.judge import untouched
 from bench.loading.probing import find_convention, logits_of
 
 

@@ -45,37 +45,62 @@ class Registry:
         return self.defences[name]
 
     def fields(self, name: str) -> list[str]:
-        return [field.name for field in dataclasses.fields(self.defence_class(name)) if field.name != "name"]
+        return fields_of(self.defence_class(name))
 
     def defence(self, name: str, hyperparameters: Mapping[str, Any]) -> Defence:
-        fields = self.fields(name)
-        for key in hyperparameters.keys() - fields:
-            raise unknown(f"field of {name}", key, fields)
+        return _validated(self.defence_class(name), hyperparameters, name, f"Method '{name}'")
+
+    def hyperparameters(self, plugin: Defence | AnyAttack) -> dict[str, Any]:
+        values = TypeAdapter(type(plugin)).dump_python(plugin, mode="json")
+        return {name: values[name] for name in fields_of(type(plugin))}
+
+    def attack(self, name: str, fields: Mapping[str, Mapping[str, Any]] | None = None) -> AnyAttack:
+        """`fields` has the values that differ from the defaults, for this attack and for others, by name."""
+        cls, argument = self.attack_class(name)
+        if fields and name in fields:
+            return _validated(cls, fields[name], name, f"Attack '{name}'", argument=argument)
         try:
-            defence = TypeAdapter(self.defence_class(name)).validate_python(dict(hyperparameters))
-        except ValidationError as error:
-            raise invalid(f"Method '{name}'", error) from None
-        for key, value in vars(defence).items():
-            if key in fields and isinstance(value, float) and not math.isfinite(value):
-                raise BenchError(f"Method '{name}': {key} = {value}: expected a finite number")
-        return defence
+            return cls(argument)
+        except TypeError as error:
+            raise BenchError(f"Attack '{name}': give each of its fields a default. {error}") from error
 
-    def hyperparameters(self, defence: Defence) -> dict[str, Any]:
-        values = TypeAdapter(type(defence)).dump_python(defence, mode="json")
-        return {name: values[name] for name in self.fields(defence.name)}
-
-    def attack(self, name: str) -> AnyAttack:
+    def attack_class(self, name: str) -> tuple[type[AnyAttack], str]:
+        """The class, and the argument that the name gives it."""
         if name in self.attacks and not _PLACEHOLDER.search(name):
-            return self.attacks[name]()
+            return self.attacks[name], ""
         for pattern, cls in self.attacks.items():
             prefix = _PLACEHOLDER.sub("", pattern)
             if prefix != pattern and name.startswith(prefix) and name != prefix:
-                return cls(name.removeprefix(prefix))
+                return cls, name.removeprefix(prefix)
         # AutoAttack and its like are often asked for by their full name.
         spelled_out = {cls.__name__.lower(): pattern for pattern, cls in self.attacks.items()}
         if name.lower() in spelled_out:
             raise BenchError(f"Unknown attack '{name}'. Did you mean '{spelled_out[name.lower()]}'?")
         raise unknown("attack", name, self.attacks)
+
+    def in_role(self, role: str) -> AnyAttack:
+        """The built-in attack that plays this part in the audit."""
+        [cls] = [cls for cls in self.attacks.values() if role in vars(cls).get("audit_roles", ())]
+        return cls(**cls.audit_roles[role])
+
+
+def fields_of(cls: type[Defence | AnyAttack]) -> list[str]:
+    fixed = ("name", "argument") if issubclass(cls, AnyAttack) else ("name",)
+    return [field.name for field in dataclasses.fields(cls) if field.name not in fixed]
+
+
+def _validated(cls: type[T], values: Mapping[str, Any], name: str, subject: str, **fixed: str) -> T:
+    fields = fields_of(cls)
+    for key in values.keys() - fields:
+        raise unknown(f"field of {name}", key, fields)
+    try:
+        plugin = TypeAdapter(cls).validate_python({**values, **fixed})
+    except ValidationError as error:
+        raise invalid(subject, error) from None
+    for key, value in vars(plugin).items():
+        if key in fields and isinstance(value, float) and not math.isfinite(value):
+            raise BenchError(f"{subject}: {key} = {value}: expected a finite number")
+    return plugin
 
 
 def load_entry_point(point: EntryPoint) -> Any:

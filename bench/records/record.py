@@ -3,7 +3,7 @@
 import base64
 import os
 import zlib
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, Val
 from bench._util.files import write_atomically
 from bench._util.hashing import digest
 from bench.errors import BenchError, invalid
+from bench.records.identity import Identity
 from bench.settings import INCIDENTAL, TRACKING, TUNABLE, Settings
 
 FORMAT = 2
@@ -76,6 +77,21 @@ class Verdicts(_Part):
     notes: list[str] = []
     code_hash: str = ""
 
+    @classmethod
+    def joined(cls, shards: Sequence[Self]) -> Self:
+        return cls(
+            threat=shards[0].threat,
+            right=np.concatenate([shard.right for shard in shards]),
+            misclassified_attacked=shards[0].misclassified_attacked,
+            seconds=round(sum(shard.seconds for shard in shards), 3),
+            forward_passes=sum(shard.forward_passes for shard in shards),
+            gradient_passes=sum(shard.gradient_passes for shard in shards),
+            notes=list(dict.fromkeys(note for shard in shards for note in shard.notes)),
+        )
+
+    def add_to(self, evaluation: "Evaluation", name: str) -> None:
+        evaluation.attacks[name] = self
+
 
 class Paired(_Part):
     """A fixed adversarial test set, such as AdvGLUE, some of whose rows have a clean original."""
@@ -104,6 +120,9 @@ class Paired(_Part):
         if self.sources.max() >= len(self.sources):
             raise ValueError("a paired row's source is not a row")
         return self
+
+    def add_to(self, evaluation: "Evaluation", name: str) -> None:
+        evaluation.paired[name] = self
 
 
 class Flag(_Part):
@@ -188,6 +207,11 @@ class Credit(_Part):
 
 
 class Record(_Part):
+    """One method and seed under one protocol. docs/reports.md lists the fields.
+
+    `scores` has the headline numbers, `history` the training curves, and `evaluation` the verdicts.
+    """
+
     format: Literal[1, 2] = 2
     """Format 2 only adds fields, so a record of format 1 is read as it is."""
     suite: str
@@ -200,9 +224,11 @@ class Record(_Part):
     """Where this run differs from the suite. A method's field is keyed `METHOD.FIELD`."""
     command: list[str]
     code_hash: str
-    """Of the source of the defence, and of the model if a file defines it."""
+    """Names the defence, the model and the core: by their versions if built in, and otherwise by their code."""
     model_hash: str = ""
-    """Of the source of a model given as FILE.py:FUNCTION."""
+    """Names a model that is more than its name says: a user's code, a local folder, or a later version."""
+    identity: Identity | None = None
+    """What `code_hash` stands for, and how that code behaved. Format 1 has none."""
     weights_hash: str
     """The SHA-256 of the weights file that was evaluated."""
     weights_url: str | None = None
@@ -235,9 +261,17 @@ class Record(_Part):
         """Records are ranked together only when this is equal."""
         return protocol_hash(self.suite, self.profile, self.settings, self.data.hash, self.model_hash)
 
+    @property
+    def file_name(self) -> str:
+        return record_file_name(self.protocol)
+
     def save(self, path: Path) -> None:
         current = self.model_copy(update={"format": FORMAT})
         write_atomically(path, current.model_dump_json(indent=1).encode() + b"\n")
+
+
+def record_file_name(protocol: str) -> str:
+    return f"record-{protocol[:8]}.json"
 
 
 def protocol_hash(suite: str, profile: str, settings: Settings, data_hash: str, model_hash: str = "") -> str:
@@ -270,6 +304,7 @@ def record_paths(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder):
         # An entry's weights lie in a folder of its name, and an adapter has JSON files of its own.
         skipped = {"checkpoint", "best", "shards", *(name.removesuffix(".json") for name in files)}
+        files = [name for name in files if name != "identity.json"]
         folders[:] = [name for name in folders if not name.startswith(".") and name not in skipped]
         found += [Path(parent, name) for name in files if name.endswith(".json") and not name.startswith(".")]
     return sorted(found)

@@ -42,7 +42,9 @@ def records_of(run: Path) -> list[Path]:
 
 def inconsistencies(record: Record) -> list[str]:
     """Where a record contradicts itself."""
-    derived, evaluation, settings = headline(record.evaluation), record.evaluation, record.settings
+    derived = headline(record.evaluation)
+    evaluation = record.evaluation
+    settings = record.settings
     problems = [
         f"its {name} is {record.scores.get(name, 'missing')}, "
         f"but its verdicts give {derived.get(name, 'none')}"
@@ -70,7 +72,8 @@ def departures(record: Record) -> list[str]:
     if record.suite not in suite_names():
         return [f"'{record.suite}' is not a shipped suite; add its file to bench/suites/ first"]
     prescribed = load_suite(record.suite, record.profile).settings(record.method)
-    theirs, problems = record.settings.model_dump(mode="json"), []
+    theirs = record.settings.model_dump(mode="json")
+    problems = []
     for key, value in prescribed.model_dump(mode="json").items():
         if theirs[key] == value or _is_incidental(key, record, prescribed):
             continue

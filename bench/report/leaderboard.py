@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bench.core.modality import modality_of
 from bench.records.scores import GROUPS, ROBUST_AVG_COLUMNS, class_groups, ranked_attacks
 from bench.report import words
 from bench.report.board import Board
@@ -52,7 +53,7 @@ def _worst_case(board: Board, site: bool) -> Grid:
     columns = [_accuracy(board, name) for name in ("natural", *attacks, *average)]
     # A phone shows only the first few columns, so there the one that ranks comes first.
     columns.insert(0 if site else len(columns), _accuracy(board, WORST_CASE, spell_interval=True))
-    title = "Embedding attacks" if board.first.settings.modality == "text" else "Leaderboard"
+    title = modality_of(board.first.settings).board_title
     grid = _ranking(board, title, WORST_CASE, columns, site)
     decides = "" if _score_note(board, WORST_CASE) else " It decides the rank."
     notes = [f"Worst case: right on the clean input and under every attack.{decides}"]

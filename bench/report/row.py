@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench._util.hashing import digest, digest_arrays
+from bench.records.identity import Identity
 from bench.records.record import Credit, Record
 from bench.records.scores import score
 from bench.settings import INCIDENTAL, TUNABLE
@@ -182,14 +183,28 @@ def choices(record: Record) -> dict[str, Any]:
 def group_rows(records: Iterable[Record], *, shipped: bool = False) -> list[Row]:
     """A seed counts once, however many copies of its record there are: the fullest, then the newest."""
     groups: dict[tuple[str, str, str], dict[int, Record]] = defaultdict(dict)
+    behaviours: dict[str, list[Identity]] = defaultdict(list)
     for record in sorted(records, key=_preference):
         protocol = record.protocol
         identity = digest(protocol, record.method, choices(record))
+        if variant := _variant(record.identity, behaviours[identity]):
+            identity = digest(identity, variant)
         groups[protocol, digest_arrays(record.evaluation.labels), identity][record.seed] = record
     return [
         Row(*key, [by_seed[seed] for seed in sorted(by_seed)], shipped)
         for key, by_seed in sorted(groups.items())
     ]
+
+
+def _variant(identity: Identity | None, known: list[Identity]) -> int:
+    """Code of one name may behave in several ways, as after an edit to the core. Each way has its own row."""
+    if identity is None:
+        return 0
+    for index, other in enumerate(known):
+        if identity.behaves_like(other):
+            return index
+    known.append(identity)
+    return len(known) - 1
 
 
 def label_rows(rows: Sequence[Row]) -> None:
@@ -206,6 +221,8 @@ def label_rows(rows: Sequence[Row]) -> None:
             apart = {key: value for key, value in own.items() if any(o.get(key) != value for o in made)}
             if "code" in apart:
                 apart["code"] = apart["code"][:6]
+            if made.count(own) > 1:
+                apart["trained"] = min(record.created for record in row.records)[:19]
             row.label = _label(row, row.overrides | apart)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
 
+from bench.core.modality import modality_of
 from bench.records.record import Credit, Record
 
 _COLUMNS = {
@@ -51,14 +52,14 @@ def radius_text(eps: float) -> str:
 def threat(record: Record) -> str:
     settings = record.settings
     eps = settings.evaluation_eps
-    radius = radius_text(eps) if settings.modality == "image" else f"{eps:g}"
+    radius = radius_text(eps) if modality_of(settings).has_pixels else f"{eps:g}"
     unit = " × the embedding RMS" if settings.eps_unit == "rms" else ""
     return f"{'L∞' if settings.norm == 'linf' else 'L2'} ε = {radius}{unit}"
 
 
 def setup(record: Record) -> str:
     settings = record.settings
-    tokens = f" on {count(settings.max_length, 'token')} at most" if settings.modality == "text" else ""
+    tokens = "" if modality_of(settings).has_pixels else f" on {count(settings.max_length, 'token')} at most"
     examples = f"{'class-balanced ' * settings.balanced_test}{settings.split} example"
     best = "the best checkpoint of " if settings.checkpoint == "best" else ""
     return (

@@ -10,10 +10,11 @@ from filelock import Timeout
 from bench._util.files import cache_folder
 from bench._util.hashing import digest
 from bench._util.progress import Progress
-from bench.core.attack import AnyAttack, PairedAttack
+from bench.core.attack import AnyAttack
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
 from bench.plugins.registry import Plugin, Registry
+from bench.plugins.versions import begin_command
 from bench.records.record import Evaluation, Flag, Record, load_record
 from bench.records.scores import headline
 from bench.records.submission import inconsistencies, missing_attacks, portable, without_folders
@@ -26,6 +27,7 @@ def add_attacks(
     path: Path, names: Sequence[str], plugins: Sequence[Plugin], checkpoint: Path | None, progress: Progress
 ) -> Record:
     """Runs the named attacks, or else those of the suite that the record lacks, and saves the record again."""
+    begin_command()
     if path.is_dir():
         raise BenchError(f"{path} is a folder. Name one record, such as leaderboards/SUITE/ENTRY.json.")
     record = load_record(path)
@@ -44,7 +46,7 @@ def add_attacks(
         progress.say(
             f"Running {', '.join(attacks)} on the {len(record.evaluation.labels)} examples of {path}"
         )
-        evaluation = _evaluate(record, weights, attacks, shards, progress)
+        evaluation = _evaluate(record, weights, plugins, attacks, shards, progress)
         updated = _with_evaluation(record, evaluation, plugins)
         if not is_run(path.parent):
             updated = portable(updated)
@@ -87,11 +89,10 @@ def _new_attacks(
     evaluation = record.evaluation
     attacks = {}
     for name in names:
-        attack = registry.attack(name)
+        attack = registry.attack(name, record.settings.attack_fields)
         if name not in evaluation.attacks and name not in evaluation.paired:
             attack.check(record.settings)
-            if isinstance(attack, PairedAttack):  # So that missing data shows before the long attacks.
-                attack.load(record.settings, evaluation.class_names)
+            attack.check_data(record.settings, evaluation.class_names)
             attacks[name] = attack
         elif outstanding({name: attack}, evaluation):
             progress.warn(
@@ -112,10 +113,15 @@ def _locate_weights(record: Record, path: Path, checkpoint: Path | None, progres
 
 
 def _evaluate(
-    record: Record, weights: Path, attacks: Mapping[str, AnyAttack], shards: Path, progress: Progress
+    record: Record,
+    weights: Path,
+    plugins: Sequence[Plugin],
+    attacks: Mapping[str, AnyAttack],
+    shards: Path,
+    progress: Progress,
 ) -> Evaluation:
     known = record.evaluation
-    with recorded_evaluator(record, weights, shards, progress) as evaluator:
+    with recorded_evaluator(record, weights, plugins, shards, progress) as evaluator:
         evaluation = evaluator.evaluate(attacks, known.train_counts, known)
         evaluation.flags += _flags_from_elsewhere(evaluator, known, evaluation)
     return evaluation

@@ -22,7 +22,8 @@ def plan_table(
     plugins: Sequence[Plugin] = (),
 ) -> list[Job]:
     """`suite` and `methods` select cells. A method that the table lacks runs under each of its settings."""
-    cells, registry = load_table(table).cells(profile), Registry(plugins)
+    cells = load_table(table).cells(profile)
+    registry = Registry(plugins)
     if suite is not None:
         if suite not in (suites := {cell.suite for cell in cells}):
             raise unknown(f"suite of {table}", suite, suites)
@@ -43,13 +44,15 @@ def plan_table(
     for cell, method, fixed in chosen:
         # A key that no method owns goes to `plan`, which refuses it with a suggestion.
         changes = {key: value for key, value in overrides.items() if method in (owners[key] or fields)}
+        replaced = {key.rpartition(".")[2] for key in changes}
+        kept = {key: value for key, value in fixed.items() if key.rpartition(".")[2] not in replaced}
         jobs += plan(
             cell.suite,
             profile,
             methods=[method],
             seeds=seeds,
             attacks=attacks or cell.attacks,
-            overrides={**{key: value for key, value in fixed.items() if key not in changes}, **changes},
+            overrides=kept | changes,
             plugins=plugins,
         )
     order = list(dict.fromkeys(job.seed for job in jobs))

@@ -6,8 +6,9 @@ from math import prod
 
 import torch
 
-from bench.core.attack import AnyAttack, Attack
+from bench.core.attack import AnyAttack
 from bench.core.examples import Source
+from bench.core.modality import modality_of
 from bench.evaluation.evaluator import shard_range
 from bench.runs.preflight import Loader, Planned
 from bench.runs.run import Run
@@ -54,7 +55,7 @@ def choose_layout(planned: Sequence[Planned], loader: Loader) -> Layout:
     unfinished = [index for index, each in enumerate(planned) if not each.record]
     if not unfinished or min(trainings, alone.threads) < 2:
         return alone
-    if any(job.settings.modality != "image" or job.profile == "smoke" for job in jobs):
+    if any(not modality_of(job.settings).cheap_passes or job.profile == "smoke" for job in jobs):
         return alone
 
     costs = {}
@@ -78,7 +79,8 @@ def choose_layout(planned: Sequence[Planned], loader: Loader) -> Layout:
 
 
 def _cost_of(run: Run, source: Source) -> _Cost:
-    settings, split = run.job.settings, run.split
+    settings = run.job.settings
+    split = run.split
     pixels = prod(split.train.inputs.shape[1:])
     seconds_per_pass = _SECONDS_PER_PIXEL * max(pixels, _FEWEST_PIXELS)
     epochs = settings.rounds * settings.local_epochs * settings.participation
@@ -98,7 +100,7 @@ def _cost_of(run: Run, source: Source) -> _Cost:
 
 
 def _passes_of(attack: AnyAttack) -> int:
-    if isinstance(attack, Attack) and (attack.gradients_only or attack.single_step):
+    if attack.gradients_only or attack.single_step:
         return _PASSES_OF_A_GRADIENT_ATTACK
     return _PASSES_OF_ANOTHER_ATTACK
 

@@ -36,7 +36,8 @@ class Curves:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        now, events = time.time(), []
+        now = time.time()
+        events = []
         if entry.round == 1:
             self._path.parent.mkdir(exist_ok=True)
             for stale in self._path.parent.glob("events.out.tfevents.*"):

@@ -7,19 +7,13 @@ from pathlib import Path
 
 import torch
 
-from bench.runs.build import default_device
+from bench.core.modality import modality_of
+from bench.runs.gpus import default_device
+from bench.settings import Settings
 
-_IMAGE_LIBRARIES = ("torchvision", "pyautoattack")
-_TEXT_LIBRARIES = ("transformers", "peft")
 
-
-def environment(modality: str) -> dict[str, str]:
-    libraries = (
-        "fedrobustbench",
-        "torch",
-        "numpy",
-        *(_TEXT_LIBRARIES if modality == "text" else _IMAGE_LIBRARIES),
-    )
+def environment(settings: Settings) -> dict[str, str]:
+    libraries = ("fedrobustbench", "torch", "numpy", *modality_of(settings).libraries)
     return {
         **{name: version(name) for name in libraries},
         "python": platform.python_version(),

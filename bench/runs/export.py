@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bench._util.progress import Progress
 from bench.core.examples import Examples, Source
+from bench.core.modality import load_source
 from bench.data.split import make_split
 from bench.errors import BenchError
 from bench.images.data_sets import IMAGE_NAMES, IMAGE_SETS
@@ -26,7 +27,6 @@ from bench.images.export_file import (
     write_export,
 )
 from bench.runs.plan import Job
-from bench.runs.sources import load_source
 from bench.settings import TUNABLE, Settings
 
 
@@ -45,7 +45,7 @@ class _WatchedExamples(Examples):
 def export_examples(jobs: Sequence[Job], folder: Path, progress: Progress) -> Path | None:
     """Writes or extends the export of the jobs' data in `folder`. It returns None if none is needed."""
     settings = jobs[0].settings
-    if settings.modality != "image" or settings.data not in IMAGE_NAMES:
+    if settings.data not in IMAGE_NAMES:
         raise BenchError(
             f"Only the built-in image data can be exported ({', '.join(IMAGE_SETS)}), and {jobs[0].suite} "
             f"uses '{settings.data}'. Copy that data set's own files to the other machine."

@@ -10,6 +10,13 @@ from bench.errors import BenchError
 _OTHER_BUILDS = "https://pytorch.org/get-started/locally"
 
 
+def default_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    require_kernels(0)
+    return torch.device("cuda")
+
+
 def usable_gpus() -> int:
     """`device_count` alone also counts the cards of a driver that is too old for torch."""
     if not torch.cuda.is_available():

@@ -1,7 +1,6 @@
 """What `bench run` does with its options, for the command line and for Python alike."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 import torch
 
 from bench._util.progress import Progress
+from bench._util.threads import threads_set
 from bench.errors import BenchError
 from bench.plugins.registry import Plugin
+from bench.plugins.versions import begin_command
 from bench.runs.cores import MAX_WORKERS, Layout, choose_layout
 from bench.runs.curves import require_tensorboard
 from bench.runs.environment import device_name
@@ -38,6 +39,7 @@ def launch(
     progress: Progress | None = None,
 ) -> Outcome:
     """Runs a suite or a table. One worker means this process, and None one for each GPU or core."""
+    begin_command()
     progress = progress or Progress()
     if suite is None and table is None:
         raise BenchError("Give --suite NAME or --table NAME; `bench list` names them.")
@@ -98,18 +100,5 @@ def execute(
             return OnDask(planned, runs, progress, tensorboard).run_on(pool)
         except CannotStartError as error:
             progress.warn(f"{error}\nThe runs take turns in this process.")
-    with _threads_set(layout.threads):
+    with threads_set(layout.threads):
         return Here(planned, loader, tensorboard).run()
-
-
-@contextmanager
-def _threads_set(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if threads == before:
-        yield
-        return
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -5,13 +5,15 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from bench.errors import BenchError, unknown
 from bench.plugins.registry import Plugin, Registry
-from bench.runs.build import default_device
-from bench.settings import TUNABLE, Settings
+from bench.runs.gpus import default_device
+from bench.runs.routing import route
+from bench.settings import Settings
 from bench.suites.suite import Suite, load_suite
 
 
@@ -42,15 +44,19 @@ def default_profile() -> str:
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     """`KEY=VALUE` pairs. A value is TOML if it parses as such, and a string otherwise."""
-    values = {}
+    values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise BenchError(f"--set takes KEY=VALUE, but got '{assignment}'.")
         try:
-            values[key] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            values[key] = text
+            value = tomllib.loads(f"value = {text}")["value"]
+        except (ValueError, RecursionError):
+            value = text
+        if values.setdefault(key, value) != value:
+            raise BenchError(
+                f"--set gives {key} twice, as {values[key]} and {value}. Run once for each value."
+            )
     return values
 
 
@@ -65,84 +71,58 @@ def plan(
     plugins: Sequence[Plugin] = (),
 ) -> list[Job]:
     """A job for each method and seed. What is left empty comes from the suite."""
-    loaded, registry = load_suite(suite, profile), Registry(plugins)
+    loaded = load_suite(suite, profile)
+    registry = Registry(plugins)
     methods = list(dict.fromkeys(methods or loaded.header.methods))
     for name in loaded.header.defences:
         if name not in registry.defences and get_close_matches(name, registry.defences, cutoff=0.85):
             raise unknown("method in [defences]", name, registry.defences)
-    for_suite, for_method = _route(overrides or {}, methods, registry)
+    seeds = list(dict.fromkeys(seeds or loaded.header.seeds))
+    if any(abs(seed) >= 2**64 for seed in seeds):
+        raise BenchError("A seed must be smaller than 2^64.")
+    routed = route(overrides or {}, loaded, methods, attacks, registry)
+    files = [each for each in plugins if isinstance(each, Path)]
+    located = tuple(each.resolve() if isinstance(each, Path) else each for each in plugins)
+
     jobs = []
-    for seed in dict.fromkeys(seeds or loaded.header.seeds):
-        for method in methods:
-            settings = loaded.settings(method, for_suite[method])
-            fields = _hyperparameters(loaded, registry, method, for_method[method])
-            changed = _changes(loaded, registry, method, settings, fields)
-            names = tuple(dict.fromkeys(attacks or settings.attacks))
-            for name in (*names, *([settings.track_attack] if settings.track_every else [])):
-                registry.attack(name).check(settings)
-            command = [
-                "bench",
-                "run",
-                "--suite",
-                suite,
-                "--profile",
-                profile,
-                "--method",
-                method,
-                "--seed",
-                str(seed),
-            ]
-            command += [
-                word for each in plugins if isinstance(each, Path) for word in ("--plugin", str(each))
-            ]
-            for key, value in changed.items():
-                command += ["--set", f"{'suite.' if key in fields else ''}{key}={_as_text(value)}"]
-            located = tuple(each.resolve() if isinstance(each, Path) else each for each in plugins)
-            jobs.append(
-                Job(
-                    loaded.name,
-                    profile,
-                    method,
-                    seed,
-                    settings,
-                    fields,
-                    changed,
-                    names,
-                    located,
-                    tuple(command),
-                )
-            )
+    for seed, method in product(seeds, methods):
+        settings = loaded.settings(method, routed.settings[method])
+        fields = _hyperparameters(loaded, registry, method, routed.fields[method])
+        changed = _changes(loaded, registry, method, settings, fields)
+        names = tuple(dict.fromkeys(attacks or settings.attacks))
+        _check_attacks(names, settings, registry)
+        command = [
+            "bench",
+            "run",
+            "--suite",
+            suite,
+            "--profile",
+            profile,
+            "--method",
+            method,
+            "--seed",
+            str(seed),
+        ]
+        for file in files:
+            command += ["--plugin", str(file)]
+        for key, value in changed.items():
+            command += ["--set", f"{'suite.' if key in fields else ''}{key}={_as_text(value)}"]
+        jobs.append(
+            Job(loaded.name, profile, method, seed, settings, fields, changed, names, located, tuple(command))
+        )
     return jobs
 
 
-def _route(
-    overrides: Mapping[str, Any], methods: list[str], registry: Registry
-) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, Any]]]:
-    """Sorts keys into each method's settings and its fields. `suite.` or `METHOD.` settles a clash."""
-    fields = {method: registry.fields(method) for method in methods}
-    for_suite: dict[str, Any] = {}
-    for_method: dict[str, dict[str, Any]] = {method: {} for method in methods}
-    tuned: dict[str, dict[str, Any]] = {method: {} for method in methods}
-    for full_key, value in overrides.items():
-        scope, _, key = full_key.rpartition(".")
-        if scope and scope != "suite" and scope not in methods:
-            raise unknown("prefix in --set", scope, ["suite", *methods])
-        owners = [method for method in methods if key in fields[method] and scope in ("", method)]
-        is_setting = key in Settings.model_fields and scope in ("", "suite")
-        if is_setting and owners:
+def _check_attacks(names: Sequence[str], settings: Settings, registry: Registry) -> None:
+    for name in names:
+        registry.attack(name, settings.attack_fields).check(settings)
+    if settings.track_every:
+        attack = registry.attack(settings.track_attack)
+        attack.check(settings)
+        if not attack.has_radius:
             raise BenchError(
-                f"'{key}' is both a setting and a field of {owners[0]}. Write suite.{key} or {owners[0]}.{key}."
+                f"track_attack must perturb pixels or embeddings, and '{settings.track_attack}' does not."
             )
-        if key in TUNABLE and scope in methods and not owners:
-            tuned[scope][key] = value
-        elif is_setting:
-            for_suite[key] = value
-        elif not owners:
-            everything = [*Settings.model_fields, *(field for each in fields.values() for field in each)]
-            raise unknown("key", key, fields.get(scope, everything))
-        for method in owners:
-            for_method[method][key] = value
-    return {method: for_suite | tuned[method] for method in methods}, for_method
 
 
 def _hyperparameters(
@@ -157,6 +137,8 @@ def _changes(
     """Where a job differs from what the suite prescribes."""
     usual = suite.settings(method).model_dump(mode="json")
     changes = {key: value for key, value in settings.model_dump(mode="json").items() if value != usual[key]}
+    for attack, values in changes.pop("attack_fields", {}).items():
+        changes |= {f"{attack}.{key}": value for key, value in values.items()}
     try:
         usual = _hyperparameters(suite, registry, method, {})
     except BenchError:  # A field without a default.

@@ -1,28 +1,25 @@
 """What is checked, merged and announced before any job trains."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from bench._util.progress import Progress
-from bench.core.attack import PairedAttack
 from bench.core.examples import Source
-from bench.data.split import make_split
+from bench.core.modality import load_source
+from bench.data.split import Split, make_split
 from bench.errors import BenchError
 from bench.records.record import Record
+from bench.runs.examination import Examiner
+from bench.runs.folders import Place
 from bench.runs.plan import Job
 from bench.runs.run import Run
-from bench.runs.sources import load_source
-from bench.settings import EVALUATION_ONLY, INCIDENTAL, TUNABLE
+from bench.settings import Role, Settings, keys_with
 
-# The settings that act only once the data is loaded. A key missing here costs time, never correctness.
-_AFTER_LOADING = TUNABLE | INCIDENTAL | EVALUATION_ONLY | {
-    *("rho", "head_size", "class_order", "train_size", "split", "hold_out", "balanced_test"),
-    *("clients", "partition", "beta", "min_client_size", "participation"),
-    *("model", "lora_rank", "lora_alpha", "precision", "rounds", "local_epochs", "augment"),
-    *("train_steps", "train_step_size", "norm", "eps", "eps_unit"),
-}  # fmt: skip
+_CLASSES_SHOWN = 20
+_NOT_FOR_LOADING = frozenset(Settings.model_fields) - keys_with(Role.LOADING)
 
 
 @dataclass(frozen=True)
@@ -30,19 +27,25 @@ class Planned:
     """One record to make. Several may share a folder, and so a training."""
 
     job: Job
-    folder: Path
-    identity: str
+    place: Place
+    signature: str
     log: Path
     record: Record | None
     """Set if an earlier command has done all of the work."""
     summary: str
+
+    @property
+    def folder(self) -> Path:
+        return self.place.folder
 
 
 class Loader:
     """Makes runs, and keeps the last data set for the next one."""
 
     def __init__(self, runs: Path, progress: Progress) -> None:
-        self.runs, self.progress = runs, progress
+        self.runs = runs
+        self.progress = progress
+        self._examiner = Examiner()
         self._last: dict[str, Source] = {}
 
     def source(self, job: Job) -> Source:
@@ -52,9 +55,9 @@ class Loader:
             self._last[key] = load_source(job.settings)
         return self._last[key]
 
-    def run(self, job: Job, *, wait: bool = False) -> Run:
+    def run(self, job: Job, *, wait: bool = False, place: Place | None = None) -> Run:
         split = make_split(self.source(job), job.settings, job.seed)
-        return Run(job, self.runs, self.progress, split, wait=wait)
+        return Run(job, self.runs, self.progress, split, wait=wait, examiner=self._examiner, place=place)
 
 
 def preflight(jobs: Sequence[Job], loader: Loader, where: str) -> list[Planned]:
@@ -63,10 +66,12 @@ def preflight(jobs: Sequence[Job], loader: Loader, where: str) -> list[Planned]:
     for index, job in enumerate(jobs):
         by_source.setdefault(_source_key(job), []).append(index)
     planned: dict[int, Planned] = {}
+    claims: dict[int, Callable[[], None]] = {}
+    warnings: list[str] = []
     firsts: dict[Path, int] = {}
     missing: dict[str, list[str]] = {}
     for indices in by_source.values():
-        paired: set[str] = set()
+        tried: set[str] = set()
         try:
             loader.source(jobs[indices[0]])
         except BenchError as error:
@@ -77,47 +82,62 @@ def preflight(jobs: Sequence[Job], loader: Loader, where: str) -> list[Planned]:
             first = firsts.setdefault(run.store.record_path(run.protocol), index)
             if first != index:
                 job = planned[first].job
-                attacks = tuple(dict.fromkeys((*job.attacks, *run.job.attacks)))
-                run = Run(replace(job, attacks=attacks), loader.runs, loader.progress, run.split)
+                run = loader.run(replace(job, attacks=tuple(dict.fromkeys((*job.attacks, *run.job.attacks)))))
+            if run.store.folder.is_dir():
+                run.claim()
             planned[first] = _describe(run)
+            claims[first] = partial(run.place.claim, run.job, run.findings)
             if not planned[first].record:
-                for message in _paired_problems(run, paired):
+                warnings += [f"{run.job.method}: {note}" for note in run.findings.warnings]
+                for message in _missing_for_attacks(run, tried):
                     missing.setdefault(message, []).append(run.job.suite)
     if missing:
         raise _missing_data(missing, [job.suite for job in jobs])
+
+    for claim in claims.values():
+        claim()
     ordered = [planned[index] for index in sorted(planned)]
-    try:
-        for each in ordered:
-            each.folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BenchError(f"Cannot create {error.filename}: {error.strerror}.") from error
     if ordered:
         loader.progress.say(_plan_text(ordered, where))
+    for note in warnings:
+        loader.progress.warn(note)
     return ordered
 
 
 def _source_key(job: Job) -> str:
-    return json.dumps(job.settings.without(_AFTER_LOADING))
+    return json.dumps(job.settings.without(_NOT_FOR_LOADING))
 
 
 def _describe(run: Run) -> Planned:
-    job, split = run.job, run.split
+    job = run.job
+    split = run.split
     summary = (
         f"{job.settings.model}, {job.settings.rounds} rounds, {len(split.train)} examples on "
         f"{len(split.clients)} clients; {', '.join(job.attacks)} on {len(split.test)} "
         f"{job.settings.split} examples"
     )
-    summary = "\n    ".join([summary, *run.notes])
-    return Planned(job, run.store.folder, run.identity, run.store.log(run.protocol), run.finished(), summary)
+    lines = [summary, _classes(split), *(note for note in run.notes if note not in run.findings.warnings)]
+    if run.place.reason:
+        lines.append(run.place.reason)
+    log = run.store.log(run.protocol)
+    return Planned(job, run.place, run.signature, log, run.finished(), "\n    ".join(lines))
 
 
-def _paired_problems(run: Run, tried: set[str]) -> Iterator[str]:
-    """Loads the fixed test sets that some attacks bring, so that a missing one shows before training."""
+def _classes(split: Split) -> str:
+    tested = split.test.labels.bincount(minlength=len(split.class_names)).tolist()
+    counts = zip(split.class_names, split.train_counts, tested, strict=True)
+    words = [f"{name!r:.40} {train}/{test}" for name, train, test in counts]
+    if len(words) > _CLASSES_SHOWN:
+        words[_CLASSES_SHOWN - 3 : -2] = ["…"]
+    return f"{len(tested)} classes, with training/test examples: {', '.join(words)}"
+
+
+def _missing_for_attacks(run: Run, tried: set[str]) -> Iterator[str]:
     for name, attack in run.attacks.items():
-        if isinstance(attack, PairedAttack) and name not in tried:
+        if name not in tried:
             tried.add(name)
             try:
-                attack.load(run.job.settings, run.split.class_names)
+                attack.check_data(run.job.settings, run.split.class_names)
             except BenchError as error:
                 yield str(error)
 
@@ -134,7 +154,8 @@ def _missing_data(missing: dict[str, list[str]], suites: list[str]) -> BenchErro
 
 
 def _plan_text(planned: list[Planned], where: str) -> str:
-    trainings, finished = len({each.folder for each in planned}), sum(bool(each.record) for each in planned)
+    trainings = len({each.folder for each in planned})
+    finished = sum(bool(each.record) for each in planned)
     head = f"Plan: {len(planned)} run{'s' * (len(planned) > 1)}"
     if trainings < len(planned):
         head += f" from {trainings} training{'s' * (trainings > 1)}"

@@ -11,22 +11,26 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from bench._util.hashing import digest
 from bench._util.progress import Progress
 from bench._util.seeding import seeded
-from bench.core.attack import AnyAttack, Attack, EditAttack, PairedAttack
+from bench.core.attack import AnyAttack
 from bench.core.classifier import Classifier
-from bench.data.sampling import Indices
+from bench.core.defence import Defence
+from bench.core.modality import load_source, modality_of
 from bench.data.split import Split, make_split
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
-from bench.evaluation.judge import Judge, untouched
+from bench.plugins.fingerprint import Fingerprint
 from bench.plugins.registry import Plugin, Registry
-from bench.records.record import Record
+from bench.plugins.versions import begin_command, declared_hash
+from bench.records.identity import changed_names
+from bench.records.record import Paired, Record
 from bench.records.weights import find_weights
-from bench.runs.build import build_model, check_model, default_device
+from bench.runs import format_1
+from bench.runs.build import build_model
 from bench.runs.environment import environment
-from bench.runs.sources import load_source
+from bench.runs.examination import model_hash_of, model_label
+from bench.runs.gpus import default_device
 
 _TRIES = 4
 _BEYOND_CHANCE = 0.25
@@ -58,11 +62,13 @@ def recorded_split(record: Record, test_size: int | None = None) -> Split:
     return make_split(source, record.settings.model_copy(update={"test_size": test_size}), record.seed)
 
 
-def recorded_model(record: Record, checkpoint: Path, split: Split) -> Classifier:
+def recorded_model(
+    record: Record, checkpoint: Path, split: Split, plugins: Sequence[Plugin] = ()
+) -> Classifier:
     """`checkpoint` is a run's folder, a checkpoint's folder or the weights file."""
+    _check_model_code(record)
     weights = find_weights(record, checkpoint)
-    with seeded(record.seed, "model"):
-        model = build_model(record.settings, split).to(default_device())
+    model = build_model(record.settings, split, record.seed, _adapting_defence(record, plugins))
     if weights.name == model.weights_file:
         model.load(weights.parent)
         return model
@@ -75,32 +81,31 @@ def recorded_model(record: Record, checkpoint: Path, split: Split) -> Classifier
 
 @contextmanager
 def recorded_evaluator(
-    record: Record, checkpoint: Path, shards: Path | None = None, progress: Progress | None = None
+    record: Record,
+    checkpoint: Path,
+    plugins: Sequence[Plugin] = (),
+    shards: Path | None = None,
+    progress: Progress | None = None,
 ) -> Iterator[Evaluator]:
     """The evaluator that made a record, once its data, weights and clean verdicts prove to be the record's."""
     settings = record.settings
     split = recorded_split(record)
     if not np.array_equal(split.test.labels.numpy(), record.evaluation.labels):
         raise BenchError("The record's labels are not those of the test examples.")
-    _check_model_code(record)
-    model = recorded_model(record, checkpoint, split)
-    examples = model.encode(split.test)
-    threat = model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
-    with untouched(model):
-        evaluator = Evaluator(
-            Judge(model, threat, examples, compile=settings.compile),
-            examples,
-            split.class_names,
-            settings,
-            record.seed,
-            shards,
-            progress=progress or Progress(),
-            known_from_gpu=not record.environment.get("device", "CPU").startswith("CPU"),
-        )
+    with Evaluator.open(
+        recorded_model(record, checkpoint, split, plugins),
+        split.test,
+        split.class_names,
+        settings,
+        seed=record.seed,
+        folder=shards,
+        progress=progress or Progress(),
+        known_from_gpu=not record.environment.get("device", "CPU").startswith("CPU"),
+    ) as evaluator:
         if contradicted := evaluator.adopt_clean(record.evaluation.clean):
             raise BenchError(
                 f"On clean inputs, the checkpoint contradicts {contradicted} of the record's "
-                f"{len(examples)} verdicts."
+                f"{len(split.test)} verdicts."
             )
         yield evaluator
 
@@ -109,7 +114,7 @@ def environment_after(record: Record, attacks: Sequence[str]) -> dict[str, str]:
     """The record's environment once these attacks were added here. It names this machine if it is another."""
     if _is_same_machine(record):
         return record.environment
-    here = environment(record.settings.modality)
+    here = environment(record.settings)
     machine = f"{here['device']} with torch {here['torch']}"
     return record.environment | {f"{name}{_RAN_ELSEWHERE}": machine for name in attacks}
 
@@ -118,14 +123,17 @@ def replay(
     record: Record, checkpoint: Path, sample: int, seed: int, plugins: Sequence[Plugin], progress: Progress
 ) -> Replayed:
     """Says what was checked, or raises a BenchError at the first contradiction."""
-    settings, claimed, registry = record.settings, record.evaluation, Registry(plugins)
-    with recorded_evaluator(record, checkpoint) as evaluator:
+    begin_command()
+    settings = record.settings
+    claimed = record.evaluation
+    registry = Registry(plugins)
+    with recorded_evaluator(record, checkpoint, plugins) as evaluator:
         checks = [f"The checkpoint has the record's hash, and gives its {len(claimed.clean)} clean verdicts."]
         skipped = []
         attacks = {}
         for name in (*claimed.attacks, *claimed.paired):
             try:
-                attack = registry.attack(name)
+                attack = registry.attack(name, settings.attack_fields)
                 attack.check(settings)
             except BenchError as error:
                 checks.append(f"{name} was not checked. {error}")
@@ -133,9 +141,9 @@ def replay(
                 continue
             progress.say(f"Running {name} again")
             attacks[name] = attack
-            if isinstance(attack, PairedAttack) and name in claimed.paired:
+            if attack.brings_examples and name in claimed.paired:
                 checks.append(_check_paired(evaluator, record, name, attack))
-            elif isinstance(attack, Attack | EditAttack) and name in claimed.attacks:
+            elif _claimed_threat(record, name) == _threat_of(attack):
                 checks.append(_check_attack(evaluator, record, name, attack, sample, seed))
             else:
                 raise BenchError(f"its verdicts for {name} are of another kind of attack.")
@@ -151,17 +159,56 @@ def _needed_here() -> Iterator[None]:
         raise UnavailableError(str(error)) from error
 
 
+def _claimed_threat(record: Record, name: str) -> str | None:
+    verdicts = record.evaluation.attacks.get(name)
+    return verdicts.threat if verdicts else None
+
+
+def _threat_of(attack: AnyAttack) -> str:
+    return "fixed" if attack.brings_examples else "norm" if attack.has_radius else "text"
+
+
 def _check_model_code(record: Record) -> None:
+    settings = record.settings
     with _needed_here():
-        code = check_model(record.settings)
-    file, _, function = record.settings.model.partition(".py:")
-    if record.model_hash and digest(code, function) != record.model_hash:
-        raise BenchError(f"The model's code in {file}.py has changed since the record was made.")
+        parts = modality_of(settings).check_model(settings)
+    if record.identity is None:
+        changed = "its code" if record.model_hash not in ("", format_1.model_hash(settings)) else ""
+    elif record.model_hash != model_hash_of(parts):
+        recorded = {
+            name: value for name, value in record.identity.code.items() if name.startswith(model_label(""))
+        }
+        changed = changed_names(recorded, {model_label(name): value for name, value in parts.items()})
+    else:
+        changed = ""
+    if changed:
+        raise BenchError(f"The model {settings.model} has changed since the record was made, in {changed}.")
+
+
+def _adapting_defence(record: Record, plugins: Sequence[Plugin]) -> Defence | None:
+    """The record's defence, if the model cannot be rebuilt without it."""
+    if record.identity is None or not record.identity.adapts_model:
+        return None
+    registry = Registry(plugins)
+    if record.method not in registry.defences:
+        raise UnavailableError(f"{record.method} changes the model, so give its file with --plugin.")
+    cls = registry.defence_class(record.method)
+    if not declared_hash(cls):
+        # The record lacks what the defence writes to, and also names files and the model.
+        parts = Fingerprint(cls).parts
+        recorded = {
+            name: value for name, value in record.identity.code.items() if not name.startswith("the ")
+        }
+        if changed := changed_names(recorded, {name: parts.get(name, "") for name in recorded}):
+            raise BenchError(
+                f"The defence {record.method} has changed since the record was made, in {changed}."
+            )
+    return registry.defence(record.method, record.hyperparameters)
 
 
 def _is_same_machine(record: Record) -> bool:
     recorded = {key: value for key, value in record.environment.items() if not key.endswith(_RAN_ELSEWHERE)}
-    return recorded == environment(record.settings.modality)
+    return recorded == environment(record.settings)
 
 
 def _is_repeatable(record: Record, *attacks: str) -> bool:
@@ -185,19 +232,24 @@ def _check_audit(evaluator: Evaluator, record: Record, attacks: dict[str, AnyAtt
 
 
 def _check_attack(
-    evaluator: Evaluator, record: Record, name: str, attack: Attack | EditAttack, sample: int, seed: int
+    evaluator: Evaluator, record: Record, name: str, attack: AnyAttack, sample: int, seed: int
 ) -> str:
     """Attacks start at random, so a verdict stands if any fresh try, or the run's own seed, gives it."""
-    claimed, rng = record.evaluation.robust(name), np.random.default_rng(seed)
+    claimed = record.evaluation.robust(name)
+    rng = np.random.default_rng(seed)
     robust, broken = (
         rng.permutation(np.flatnonzero(record.evaluation.clean & side)) for side in (claimed, ~claimed)
     )
     robust = robust[: max(sample - len(broken), 3 * sample // 4)]
     rows = doubted = np.sort(np.concatenate([robust, broken[: sample - len(robust)]]))
+    trial = evaluator.whole(record.evaluation.clean)
     for attempt in range(_TRIES):
         if len(doubted):
             with seeded(seed, name, attempt):
-                doubted = doubted[_attack_again(evaluator, attack, doubted) != claimed[doubted]]
+                doubted = doubted[
+                    attack.judged_by(evaluator.judge, trial[torch.from_numpy(doubted)]).right
+                    != claimed[doubted]
+                ]
 
     if len(doubted) <= _BEYOND_CHANCE * len(rows):
         size = record.settings.shard_size
@@ -214,17 +266,9 @@ def _check_attack(
     return f"{name} gives {len(rows) - len(doubted)} of {len(rows)} sampled verdicts again (--seed {seed})."
 
 
-def _attack_again(evaluator: Evaluator, attack: Attack | EditAttack, rows: Indices) -> Indices:
-    judge, examples, positions = evaluator.judge, evaluator.examples[rows], torch.from_numpy(rows)
-    clean = torch.ones(len(rows), dtype=torch.bool)
-    if isinstance(attack, EditAttack):
-        return judge.edit(attack, examples, clean, positions).right.astype(np.int64)
-    return judge.attack(attack, judge.model.batch(examples), clean, positions)[0].right.astype(np.int64)
-
-
-def _check_paired(evaluator: Evaluator, record: Record, name: str, attack: PairedAttack) -> str:
+def _check_paired(evaluator: Evaluator, record: Record, name: str, attack: AnyAttack) -> str:
     claimed = record.evaluation.paired[name]
-    again = evaluator.judge.paired(attack.load(record.settings, evaluator.class_names))
+    again = Paired.model_validate(attack.judged_by(evaluator.judge, evaluator.whole(record.evaluation.clean)))
     if again.data_hash != claimed.data_hash or not np.array_equal(again.has_original, claimed.has_original):
         raise BenchError(f"the {name} examples here are not those of the record.")
     wrong = int(((again.right != claimed.right) | (again.original_right != claimed.original_right)).sum())

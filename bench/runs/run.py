@@ -1,55 +1,39 @@
 """One job, from data to record. Each step first looks for what an earlier attempt saved."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 
-import torch
-
-from bench._util.files import slug
 from bench._util.hashing import digest
 from bench._util.progress import Progress
 from bench._util.seeding import seeded
-from bench.core.attack import AnyAttack, Attack, EditAttack
+from bench.core.attack import AnyAttack
 from bench.core.classifier import Classifier
+from bench.core.defence import Defence
+from bench.core.modality import load_source
 from bench.data.split import Split, make_split
 from bench.errors import BenchError
 from bench.evaluation.evaluator import Evaluator, outstanding
-from bench.evaluation.judge import Judge, untouched
-from bench.plugins.code_hash import code_hash
 from bench.plugins.registry import Registry
-from bench.records.record import Checkpoint, Evaluation, Record, Round, Verdicts, protocol_hash
+from bench.plugins.versions import code_hash
+from bench.records.record import Checkpoint, Evaluation, Record, Round, protocol_hash
 from bench.records.scores import headline
-from bench.runs.build import build_model, check_model, default_device
+from bench.runs.build import build_model
+from bench.runs.examination import Examiner
+from bench.runs.folders import Place, find_place, label_of, labelled_siblings
 from bench.runs.plan import Job
-from bench.runs.sources import load_source
 from bench.runs.store import Store, Trained, Which
 from bench.runs.tracking import Measured, Tracker, measure
 from bench.runs.training import Training
-from bench.settings import EVALUATION_ONLY, Settings
 from bench.training.federation import Federation
 
 
-@dataclass(kw_only=True)
-class _SharedEvaluator(Evaluator):
-    """Computes each shard under its lock, so that no two processes compute the same one."""
-
-    store: Store
-
-    def shard(self, name: str, attack: Attack | EditAttack, index: int) -> Verdicts:
-        assert self.folder
-        with self.store.shard_lock(self.folder, name, code_hash(type(attack)), index):
-            return super().shard(name, attack, index)
-
-
 class Run:
-    """Holds a job's data and model once it has used them, so make one for each piece of work.
+    """A job with its data, the findings on its code, and its folder.
 
     It waits for a step that another process is doing or, without `wait`, raises `filelock.Timeout`.
     """
@@ -62,51 +46,62 @@ class Run:
         split: Split | None = None,
         *,
         wait: bool = True,
+        examiner: Examiner | None = None,
+        place: Place | None = None,
     ) -> None:
-        self.job, self.progress = job, progress or Progress()
+        settings = job.settings
+        self.job = job
+        self.runs = runs
+        self.progress = progress or Progress()
         self.registry = Registry(job.plugins)
-        self.split = split or make_split(load_source(job.settings), job.settings, job.seed)
-        model, (_, in_file, function) = check_model(job.settings), job.settings.model.partition(".py:")
-        self.model_hash = digest(model, function) if in_file else ""
-        self.protocol = protocol_hash(
-            job.suite, job.profile, job.settings, self.split.data.hash, self.model_hash
-        )
-        self.code_hash = digest(code_hash(self.registry.defence_class(job.method)), model)
-        if job.settings.checkpoint == "best" and not (
+        self.split = split or make_split(load_source(settings), settings, job.seed)
+        if settings.checkpoint == "best" and not (
             self.split.tracked and self.split.tracked.kind == "validation"
         ):
             raise BenchError(
                 "checkpoint = 'best' needs validation examples, and training leaves too few over. "
                 "Set hold_out = true."
             )
-        name = self._folder(job.settings)
-        self.store = Store(runs / slug(job.suite) / name, self.progress.warn, wait)
-        self.attacks = {name: self.registry.attack(name) for name in job.attacks}
-        # Equal in two processes only if they see the same data and code.
-        self.identity = digest(
-            name,
+        self._examiner = examiner or Examiner()
+        self.findings = self._examiner.examine(job, self.split)
+        self.place = place or find_place(runs, job, self.split.data, self.findings)
+        self.store = Store(self.place.folder, self.progress.warn, wait)
+        self.protocol = protocol_hash(
+            job.suite, job.profile, settings, self.split.data.hash, self.findings.model_hash
+        )
+        self.attacks = {name: self.registry.attack(name, settings.attack_fields) for name in job.attacks}
+
+    @property
+    def signature(self) -> str:
+        """Equal in two processes only if they see the same data and code."""
+        attacks = [code_hash(type(attack)) for attack in self.attacks.values()]
+        return digest(
+            self.findings.code_hash,
             self.protocol,
             self.split.data.split_hash,
-            [code_hash(type(attack)) for attack in self.attacks.values()],
+            attacks,
             version("fedrobustbench"),
         )
 
     @property
     def notes(self) -> list[str]:
-        """What was left out of the data or the federation."""
+        """What was left out of the data or the federation, and what the miniature showed."""
         empty = sum(not len(rows) for rows in self.split.clients)
         idle = [f"{empty} of {len(self.split.clients)} clients hold no examples and take no part."]
-        return [*self.split.notes, *(idle if empty else [])]
+        return [*self.split.notes, *(idle if empty else []), *self.findings.notes]
 
-    @cached_property
-    def model(self) -> Classifier:
-        if torch.cuda.is_initialized():
-            gc.collect()  # The previous run's model may still fill the card.
-        with seeded(self.job.seed, "model"):
-            return build_model(self.job.settings, self.split).to(default_device())
+    def claim(self) -> None:
+        self.place.claim(self.job, self.findings)
+
+    def defence(self) -> Defence:
+        return self.registry.defence(self.job.method, self.job.hyperparameters)
+
+    def build_model(self) -> Classifier:
+        return build_model(self.job.settings, self.split, self.job.seed, self.defence())
 
     def train(self, on_round: Callable[[Round], None] | None = None) -> Trained:
         """`on_round` is given every round in order, starting with those of earlier attempts."""
+        self.claim()
         if not on_round and (trained := self.store.load_trained()):
             return self._chosen(trained)
         with self.store.training_lock():
@@ -132,25 +127,22 @@ class Run:
         return outstanding(self.attacks, known.evaluation if known else None)
 
     @contextmanager
-    def evaluator(self, trained: Trained) -> Iterator[Evaluator]:
-        """Evaluates the checkpoint on disk, which is what the record's hash names."""
+    def evaluator(self, trained: Trained, model: Classifier | None = None) -> Iterator[Evaluator]:
+        """Evaluates the checkpoint on disk, in a model that no defence has trained."""
         settings = self.job.settings
-        self.model.load(self.store.checkpoints[settings.checkpoint])
-        examples = self.model.encode(self.split.test)
-        threat = self.model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
-        folder = self.store.shards(self.protocol, trained.weights_hash)
-        with untouched(self.model):
-            judge = Judge(self.model, threat, examples, compile=settings.compile)
-            yield _SharedEvaluator(
-                judge,
-                examples,
-                self.split.class_names,
-                settings,
-                self.job.seed,
-                folder,
-                progress=self.progress,
-                store=self.store,
-            )
+        model = self.build_model() if model is None else model
+        model.load(self.store.checkpoints[settings.checkpoint])
+        with Evaluator.open(
+            model,
+            self.split.test,
+            self.split.class_names,
+            settings,
+            seed=self.job.seed,
+            folder=self.store.shards(self.protocol, trained.weights_hash),
+            lock=self.store.shard_lock,
+            progress=self.progress,
+        ) as evaluator:
+            yield evaluator
 
     def finish(self, trained: Trained) -> Record:
         with self.store.record_lock(self.protocol):
@@ -164,8 +156,9 @@ class Run:
 
     def _evaluate(self, trained: Trained, known: Record | None) -> Record:
         job = self.job
-        checkpoints = known.checkpoints if known else self._compare_checkpoints(trained)
-        with self.evaluator(trained) as evaluator:
+        model = self.build_model()
+        checkpoints = known.checkpoints if known else self._compare_checkpoints(trained, model)
+        with self.evaluator(trained, model) as evaluator:
             earlier = known.evaluation if known else None
             evaluation = evaluator.evaluate(self.attacks, self.split.train_counts, earlier)
         return Record(
@@ -177,11 +170,12 @@ class Run:
             hyperparameters=job.hyperparameters,
             overrides=job.overrides,
             command=_command(job, evaluation, known),
-            code_hash=self.code_hash,
-            model_hash=self.model_hash,
+            code_hash=self.findings.code_hash,
+            model_hash=self.findings.model_hash,
+            identity=self.place.label.identity,
             weights_hash=trained.weights_hash,
             data=self.split.data,
-            model=self.model.facts(evaluator.judge.threat),
+            model=model.facts(evaluator.judge.threat),
             environment=trained.environment,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             notes=self.notes,
@@ -193,39 +187,39 @@ class Run:
 
     def _train(self, on_round: Callable[[Round], None]) -> Trained:
         job = self.job
-        defence = self.registry.defence(job.method, job.hyperparameters)
-        federation = Federation(self.model, defence, self.split, job.settings, job.seed)
+        self.findings.check_files()
+        defence = self.defence()
+        model = build_model(job.settings, self.split, job.seed, defence)
+        federation = Federation(model, defence, self.split, job.settings, job.seed)
         tracker = None
         if self.split.tracked:
-            tracker = Tracker(self.model, self.split.tracked, self._track_attack(), job.settings, job.seed)
-        return Training(federation, tracker, self.store, self.progress).run(self._shorter_runs(), on_round)
-
-    def _folder(self, settings: Settings) -> str:
-        job, data = self.job, self.split.data
-        training = settings.without(EVALUATION_ONLY | {"data", "test_data"})
-        key = digest(training, job.hyperparameters, self.code_hash, data.hash, data.client_counts)
-        return f"{slug(job.method)}-{job.profile}-seed{job.seed}-{key[:10]}"
+            tracked_model = model if self.findings.rebuilds else self.build_model()
+            tracker = Tracker(tracked_model, self.split, self._track_attack(), job.settings, job.seed)
+        training = Training(federation, tracker, self.store, self.findings, self.progress)
+        return training.run(self._shorter_runs(), on_round)
 
     def _shorter_runs(self) -> Iterator[Store]:
         """Finished runs that differ only in having fewer rounds, at the same rates. The longest comes first."""
-        settings, folder = self.job.settings, self.store.folder
-        siblings = folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*")
-        stores = [Store(sibling, self.progress.warn) for sibling in siblings]
+        settings = self.job.settings
+        labels = dict(labelled_siblings(self.runs, self.job))
+        stores = [Store(folder, self.progress.warn) for folder in labels]
         for store in sorted(stores, key=Store.rounds_saved, reverse=True):
-            shorter = settings.model_copy(update={"rounds": store.rounds_saved()})
-            if not 0 < shorter.rounds < settings.rounds or self._folder(shorter) != store.folder.name:
+            rounds = store.rounds_saved()
+            shorter = replace(self.job, settings=settings.model_copy(update={"rounds": rounds}))
+            if not 0 < rounds < settings.rounds:
                 continue
-            if all(
-                shorter.learning_rate(done) == settings.learning_rate(done) for done in range(shorter.rounds)
+            if any(
+                shorter.settings.learning_rate(done) != settings.learning_rate(done) for done in range(rounds)
             ):
+                continue
+            label = labels[store.folder]
+            if label.recipe != label_of(shorter, self.split.data, self.findings).recipe:
+                continue
+            if label.matches(label_of(shorter, self.split.data, self._examiner.examine(shorter, self.split))):
                 yield store
 
-    def _track_attack(self) -> Attack:
-        name = self.job.settings.track_attack
-        attack = self.registry.attack(name)
-        if not isinstance(attack, Attack):
-            raise BenchError(f"track_attack must perturb pixels or embeddings, and '{name}' does not.")
-        return attack
+    def _track_attack(self) -> AnyAttack:
+        return self.registry.attack(self.job.settings.track_attack)
 
     def _chosen(self, trained: Trained) -> Trained:
         """`trained`, with the hash of the checkpoint that the job evaluates."""
@@ -238,16 +232,18 @@ class Run:
             )
         return trained.model_copy(update={"weights_hash": trained.kept["best"].weights_hash})
 
-    def _compare_checkpoints(self, trained: Trained) -> dict[Which, Checkpoint]:
-        settings, examples = self.job.settings, self.model.encode(self.split.test)
+    def _compare_checkpoints(self, trained: Trained, model: Classifier) -> dict[Which, Checkpoint]:
+        examples = model.encode(self.split.test)
+        names = self.split.class_names
         measured: dict[str, Measured] = {}
         checkpoints = {}
         for which, kept in trained.kept.items():
             if kept.weights_hash not in measured:
-                self.model.load(self.store.checkpoints[which])
+                model.load(self.store.checkpoints[which])
                 with seeded(self.job.seed, "checkpoints"):
-                    attack, eps = self._track_attack(), settings.evaluation_eps
-                    measured[kept.weights_hash] = measure(self.model, examples, attack, settings, eps)
+                    measured[kept.weights_hash] = measure(
+                        model, examples, names, self._track_attack(), self.job.settings
+                    )
             result = measured[kept.weights_hash]
             checkpoints[which] = Checkpoint(**dict(kept), clean=result.clean, robust=result.robust)
         return checkpoints
@@ -255,9 +251,9 @@ class Run:
 
 def _command(job: Job, evaluation: Evaluation, known: Record | None) -> list[str]:
     """The command that gives all of a record, which may have grown over several."""
-    command, standard = list(job.command), job.settings.attacks
+    command = list(job.command)
     ran = [*evaluation.attacks, *evaluation.paired]
-    if set(ran) != set(standard):
+    if set(ran) != set(job.settings.attacks):
         command += [word for name in ran for word in ("--attack", name)]
     for flag, file in pairwise(known.command if known else ()):
         if flag == "--plugin" and file not in command:

@@ -1,4 +1,4 @@
-"""Taking plug-in files, and the files beside them that they import, to a worker."""
+"""Taking plug-in files, and the helpers that they import, to a worker."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Self
 from bench._util.files import write_atomically
 from bench._util.hashing import digest
 from bench.errors import BenchError
-from bench.plugins.code_hash import with_local_imports
+from bench.plugins.imports import sources
 from bench.plugins.registry import Plugin
 
 
@@ -28,8 +28,8 @@ class Shipment:
                     f"Workers cannot load {plugin.__name__} from a script or notebook. "
                     "Put it in a file of its own, and give that file as the plug-in."
                 )
-        paths = with_local_imports(plugin for plugin in plugins if isinstance(plugin, Path))
-        return cls({path: path.read_bytes() for path in sorted(paths)})
+        has_files = any(isinstance(plugin, Path) for plugin in plugins)
+        return cls(dict(sorted(sources.items())) if has_files else {})
 
     def unpack(self, scratch: Path) -> dict[Path, Path]:
         """Where each file is on this machine. The originals come first, as data may lie beside them."""

@@ -14,9 +14,10 @@ from bench._util.files import PARTIAL, write_atomically
 from bench._util.hashing import digest, digest_file
 from bench._util.tensor_files import load_tensors, save_tensors
 from bench.core.classifier import Classifier
-from bench.core.defence import Server, Tensors
+from bench.core.server import Server, Tensors
 from bench.errors import BenchError
-from bench.records.record import NewerFormatError, Record, Round, load_record
+from bench.records.record import NewerFormatError, Record, Round, load_record, record_file_name
+from bench.runs.client_files import ClientFiles
 
 _HISTORY = TypeAdapter(list[Round])
 
@@ -34,6 +35,8 @@ class State:
     """The deployed weights of the best round so far, among the multiples of `track_every`."""
     depends_on_length: bool = False
     """Whether these rounds might have gone otherwise in a longer run."""
+    clients: dict[int, int] = field(default_factory=dict)
+    """For each client that has a state, the round of its file."""
 
 
 class Kept(BaseModel):
@@ -61,7 +64,9 @@ class Store:
     """
 
     def __init__(self, folder: Path, warn: Callable[[str], None], wait: bool = True) -> None:
-        self.folder, self._warn, self._timeout = folder, warn, -1 if wait else 0
+        self.folder = folder
+        self._warn = warn
+        self._timeout = -1 if wait else 0
         self.checkpoint = folder / "checkpoint"
         self.checkpoints: dict[Which, Path] = {"last": self.checkpoint, "best": folder / "best"}
         self._marker = self.checkpoint / "trained.json"
@@ -72,8 +77,11 @@ class Store:
     def record_lock(self, protocol: str) -> BaseFileLock:
         return FileLock(self.folder / f".record-{protocol[:8]}.lock", timeout=self._timeout)
 
-    def shard_lock(self, shards: Path, attack: str, code_hash: str, index: int) -> BaseFileLock:
-        return FileLock(shards / f"{digest(attack, code_hash)}-{index}.lock", timeout=self._timeout)
+    def shard_lock(self, path: Path) -> BaseFileLock:
+        return FileLock(path, timeout=self._timeout)
+
+    def client_files(self, state: State, device: torch.device) -> ClientFiles:
+        return ClientFiles(self.folder / "clients", device, state.clients)
 
     def save_state(self, state: State) -> None:
         """Keeps the round before as well, in case this one's file is damaged later."""
@@ -84,6 +92,7 @@ class Store:
             "history": _HISTORY.dump_python(state.history, mode="json", exclude_none=True),
             "order": list(tensors),
             "depends_on_length": state.depends_on_length,
+            "clients": state.clients,
         }
         save_tensors(self.folder / f"round-{server.round:06d}.safetensors", tensors, details)
         for path in self._states():
@@ -93,7 +102,9 @@ class Store:
     def load_state(self, device: torch.device) -> State | None:
         for path in reversed(self._states()):
             try:
-                return _read_state(path, device)
+                state = _read_state(path, device)
+                self.client_files(state, device).check()
+                return state
             except BenchError as error:
                 self._warn(f"{error}. Training goes on from an earlier round.")
         return None
@@ -131,7 +142,7 @@ class Store:
         return None
 
     def record_path(self, protocol: str) -> Path:
-        return self.folder / f"record-{protocol[:8]}.json"
+        return self.folder / record_file_name(protocol)
 
     def load_record(self, protocol: str, weights_hash: str) -> Record | None:
         if not self.record_path(protocol).exists():
@@ -148,8 +159,8 @@ class Store:
     def shards(self, protocol: str, weights_hash: str) -> Path:
         return self.folder / "shards" / f"{protocol[:8]}-{weights_hash[:16]}"
 
-    def has_shard(self, shards: Path, attack: str, code_hash: str, index: int) -> bool:
-        return any(shards.glob(f"{digest(attack, code_hash)}-{index}-*.json"))
+    def has_shard(self, shards: Path, key: str) -> bool:
+        return any(shards.glob(f"{key}-*.json"))
 
     def log(self, protocol: str) -> Path:
         return self.folder / f"error-{protocol[:8]}.log"
@@ -186,6 +197,7 @@ def _read_state(path: Path, device: torch.device) -> State:
     tensors, details = load_tensors(path)
     try:  # The checksum covers the tensors, and not the details.
         history = _HISTORY.validate_python(details["history"])
+        clients = TypeAdapter(dict[int, int]).validate_python(details.get("clients", {}))
         parts: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "state": {}, "best": {}}
         for key in details["order"]:
             part, _, name = key.partition("/")
@@ -194,7 +206,7 @@ def _read_state(path: Path, device: torch.device) -> State:
         raise BenchError(f"The checkpoint {path} is damaged or is not a round's state") from error
     server = Server(parts["weights"], parts["state"], len(history))
     # Format 1 does not say, and what we cannot tell, we assume.
-    return State(server, history, parts["best"], details.get("depends_on_length", True))
+    return State(server, history, parts["best"], details.get("depends_on_length", True), clients)
 
 
 def _remove(folder: Path, pattern: str) -> None:

@@ -7,9 +7,7 @@ from typing import Literal
 
 from filelock import Timeout
 
-from bench.core.attack import Attack, EditAttack
-from bench.evaluation.evaluator import Evaluator, shard_range
-from bench.plugins.code_hash import code_hash
+from bench.evaluation.evaluator import Evaluator, shard_key, shard_range
 from bench.records.record import Record
 from bench.runs.curves import Curves
 from bench.runs.outcome import Fault
@@ -61,7 +59,7 @@ class Performer:
             return Busy() if isinstance(error, Timeout) else Fault.of(error)
 
     def open(self, planned: Planned, wait: bool) -> Run:
-        return self.loader.run(planned.job, wait=wait)
+        return self.loader.run(planned.job, wait=wait, place=planned.place)
 
     def forget(self) -> None:
         self._evaluating.close()
@@ -82,17 +80,16 @@ class Performer:
         elif self.shares_shards:
             self.forget()  # So that a shard meets the same model on every worker.
             left = run.outstanding(trained)
-            attacks = [name for name in left if isinstance(left[name], Attack | EditAttack)]
+            attacks = [name for name in left if not left[name].brings_examples]
             shards = itertools.product(attacks, shard_range(len(run.split.test), run.job.settings))
             return [Task(task.index, task.planned, "shard", attack, shard) for attack, shard in shards]
         return []
 
     def _shard(self, run: Run, trained: Trained, name: str, index: int) -> None:
         attack = run.attacks[name]
-        assert isinstance(attack, Attack | EditAttack)
         shards = run.store.shards(run.protocol, trained.weights_hash)
         # In this order, because a shard's file is removed only once the record holds its verdicts.
-        saved = run.store.has_shard(shards, name, code_hash(type(attack)), index)
+        saved = run.store.has_shard(shards, shard_key(name, attack, index))
         if saved or name not in run.outstanding(trained):
             return
         self._evaluator = self._evaluator or self._evaluating.enter_context(run.evaluator(trained))

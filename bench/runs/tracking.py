@@ -8,12 +8,14 @@ import torch
 from numpy.typing import NDArray
 
 from bench._util.seeding import seeded
-from bench.core.attack import Attack
+from bench.core.attack import AnyAttack, Trial
 from bench.core.classifier import Classifier
 from bench.core.examples import Examples
-from bench.data.split import Tracked
-from bench.evaluation.judge import Judge, untouched
-from bench.records.record import Round
+from bench.core.modality import modality_of
+from bench.core.server import Tensors
+from bench.data.split import Split
+from bench.evaluation.judge import judging
+from bench.records.record import Round, Verdicts
 from bench.settings import Settings
 
 _EXAMPLES_AT_ONCE = 200
@@ -31,41 +33,44 @@ class Measured:
 
 
 def measure(
-    model: Classifier, examples: Examples, attack: Attack, settings: Settings, eps: float
+    model: Classifier, examples: Examples, class_names: list[str], attack: AnyAttack, settings: Settings
 ) -> Measured:
     """Which of the encoded `examples` the model gets right, before and after the attack."""
-    clean, attacked = [], []
-    with untouched(model):
-        judge = Judge(model, model.threat(settings.norm, eps, settings.eps_unit), examples)
+    changes = {"attack_misclassified": modality_of(settings).tracks_misclassified, "compile": False}
+    settings = settings.model_copy(update=changes)
+    clean = []
+    parts = []
+    with judging(model, examples, settings) as judge:
         for positions in torch.arange(len(examples)).split(_EXAMPLES_AT_ONCE):
-            batch = model.batch(examples[positions])
-            right = judge.right(batch, positions)
-            verdicts, _ = judge.attack(
-                attack, batch, right, positions, misclassified=settings.modality == "text"
-            )
+            right = judge.right(model.batch(examples[positions]), positions)
+            trial = Trial(examples[positions], right, positions, settings, class_names)
             clean.append(right.numpy())
-            attacked.append(verdicts.right)
-    return Measured(np.concatenate(clean), np.concatenate(attacked), verdicts.misclassified_attacked)
+            parts.append(Verdicts.model_validate(attack.judged_by(judge, trial)))
+    verdicts = Verdicts.joined(parts)
+    return Measured(np.concatenate(clean), verdicts.right, verdicts.misclassified_attacked)
 
 
 class Tracker:
     def __init__(
-        self, model: Classifier, tracked: Tracked, attack: Attack, settings: Settings, seed: int
+        self, model: Classifier, split: Split, attack: AnyAttack, settings: Settings, seed: int
     ) -> None:
+        assert split.tracked
         self.model = model
-        self.examples = model.encode(tracked.examples)
-        self.kind = tracked.kind
+        self.examples = model.encode(split.tracked.examples)
+        self.kind = split.tracked.kind
+        self.class_names = split.class_names
         self.attack = attack
-        self.settings = settings
+        self.settings = settings.model_copy(update={"attack_eps": None})
         self.seed = seed
 
     def is_due(self, round_number: int) -> bool:
         return round_number % (self.settings.track_every or 1) == 0
 
-    def track(self, entry: Round) -> None:
-        """Writes the model's accuracies into `entry`."""
+    def track(self, weights: Tensors, entry: Round) -> None:
+        """Writes the accuracies of these weights into `entry`."""
+        self.model.load_shared(weights)
         with seeded(self.seed, "track", entry.round):
-            result = measure(self.model, self.examples, self.attack, self.settings, self.settings.eps)
+            result = measure(self.model, self.examples, self.class_names, self.attack, self.settings)
         entry.natural = float(result.clean.mean())
         entry.robust = float(result.robust.mean())
         entry.attacked = float(result.attacked.mean()) if result.misclassified_attacked else None

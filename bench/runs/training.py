@@ -3,16 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import torch
-
 from bench._util.progress import Progress
-from bench._util.seeding import seeded
-from bench.core.defence import Server, Tensors
 from bench.records.record import Round
 from bench.runs.environment import environment
+from bench.runs.examination import Findings
 from bench.runs.store import Kept, State, Store, Trained, Which
 from bench.runs.tracking import Tracker, best_round
-from bench.training.federation import Federation
+from bench.training.federation import Federation, as_if_loaded
 
 
 @dataclass
@@ -22,27 +19,37 @@ class Training:
     federation: Federation
     tracker: Tracker | None
     store: Store
+    findings: Findings
     progress: Progress
 
     def run(self, shorter_runs: Iterable[Store], on_round: Callable[[Round], None]) -> Trained:
         """Goes on from the saved state or else, if it can, from the end of one of `shorter_runs`."""
         self.store.sweep()
+        device = self.federation.model.device
         rounds = self.federation.settings.rounds
-        first = State(self.federation.start())  # Also when resuming: a defence's setup may prepare the model.
-        state = self.store.load_state(self.federation.model.device) or self._extend(shorter_runs) or first
+        first = State(self.federation.start())  # Also when resuming: a defence's setup may prepare `self`.
+        state = self.store.load_state(device) or self._extend(shorter_runs) or first
+        clients = self.federation.client_states = self.store.client_files(state, device)
         for entry in state.history:
             on_round(entry)
         with self.progress.task("training", rounds, state.server.round) as advance:
             while state.server.round < rounds:
+                earlier = dict(state.clients)
+                clients.round = state.server.round + 1
                 self._run_round(state)
+                self.findings.check_files()
                 self.store.save_state(state)
+                clients.prune(earlier)
                 on_round(state.history[-1])
                 advance(1)
-        return self._finish(state)
+        trained = self._finish(state)
+        clients.prune({})
+        return trained
 
     def _extend(self, shorter_runs: Iterable[Store]) -> State | None:
+        device = self.federation.model.device
         for store in shorter_runs:
-            state = store.load_state(self.federation.model.device)
+            state = store.load_state(device)
             if state is None:
                 continue
             if state.depends_on_length:
@@ -56,6 +63,7 @@ class Training:
                 state.history[-1] = Round(
                     round=last.round, loss=last.loss, seconds=last.seconds, bytes_sent=last.bytes_sent
                 )
+            self.store.client_files(state, device).copy_from(store.client_files(state, device).folder)
             self.progress.say(f"Going on from round {last.round} of {store.folder}.")
             return state
         return None
@@ -65,20 +73,20 @@ class Training:
         entry = self.federation.run_round(server)
         state.history.append(entry)
         state.depends_on_length |= self.federation.depends_on_length
-        server.weights = _as_if_loaded(server.weights)
-        server.state = _as_if_loaded(server.state)
+        server.weights = as_if_loaded(server.weights)
+        server.state = as_if_loaded(server.state)
         if self.tracker is None:
             return
         is_due = self.tracker.is_due(server.round)
         if is_due or server.round == self.federation.settings.rounds:
-            self._deploy(server)
-            self.tracker.track(entry)
+            self.tracker.track(self.federation.deploy(server), entry)
         if is_due and best_round(state.history) == server.round:
-            state.best = _as_if_loaded(self.federation.model.shared())
+            state.best = self.tracker.model.copy_shared()
 
     def _finish(self, state: State) -> Trained:
-        model, last_round = self.federation.model, state.server.round
-        self._deploy(state.server)
+        model = self.federation.model
+        last_round = state.server.round
+        model.load_shared(self.federation.deploy(state.server))
         last = Kept(round=last_round, weights_hash=self.store.save_checkpoint(model, "last"))
         kept: dict[Which, Kept] = {}
         if best := best_round(state.history):
@@ -90,19 +98,8 @@ class Training:
             weights_file=model.weights_file,
             weights_hash=last.weights_hash,
             history=state.history,
-            environment=environment(self.federation.settings.modality),
+            environment=environment(self.federation.settings),
             kept=kept,
         )
         self.store.mark_trained(trained)
         return trained
-
-    def _deploy(self, server: Server) -> None:
-        with seeded(self.federation.seed, "deploy", server.round):
-            self.federation.model.load_shared(self.federation.defence.deploy(server))
-
-
-def _as_if_loaded(tensors: Tensors) -> Tensors:
-    """Sums round differently in another memory layout, so a run that goes on must match one that resumes."""
-    return {
-        name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()
-    }

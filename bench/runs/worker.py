@@ -16,6 +16,7 @@ from distributed import Reschedule, get_worker
 from bench._util.progress import Progress
 from bench.errors import BenchError
 from bench.plugins.files import unload
+from bench.plugins.versions import begin_command
 from bench.runs.preflight import Loader, Planned
 from bench.runs.run import Run
 from bench.runs.shipping import Shipment
@@ -70,6 +71,7 @@ class _Session(Performer):
     shares_shards = True
 
     def __init__(self, command: Command) -> None:
+        begin_command()
         self.command = command
         self._reporter = _Reporter(command.name)
         self._files: dict[Path, Path] | None = None
@@ -82,16 +84,22 @@ class _Session(Performer):
 
     def open(self, planned: Planned, wait: bool) -> Run:
         here = f"The worker {get_worker().address}"
-        if not (self.command.runs / planned.folder.parent.name / planned.folder.name).is_dir():
+        folder = self.command.runs / planned.folder.parent.name / planned.folder.name
+        if not folder.is_dir():
             raise BenchError(f"{here} cannot see {self.command.runs}. A cluster must share the runs folder.")
         files = self.command.shipment.unpack(Path(get_worker().local_directory, "bench-plugins"))
         if files != self._files:
             unload()
             self._files = files
         plugins = tuple(files[each] if isinstance(each, Path) else each for each in planned.job.plugins)
-        run = super().open(replace(planned, job=replace(planned.job, plugins=plugins)), wait)
-        if run.identity != planned.identity:
-            raise BenchError(f"{here} has other data, or other code, than the machine that started the run.")
+        job = replace(planned.job, plugins=plugins)
+        run = super().open(replace(planned, job=job, place=replace(planned.place, folder=folder)), wait)
+        changes = run.findings.identity.changes_since(planned.place.label.identity)
+        if changes or run.signature != planned.signature:
+            raise BenchError(
+                f"{here} has other data, or other code, than the machine that started the run"
+                f"{f': {changes}' if changes else ''}."
+            )
         return run
 
 

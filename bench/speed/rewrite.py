@@ -93,7 +93,8 @@ def _simplify(traced: fx.GraphModule) -> fx.GraphModule:
         before = node.args[0] if node.args else None
         if not isinstance(before, fx.Node) or len(before.users) > 1:
             continue
-        here, earlier = module_of(node), module_of(before)
+        here = module_of(node)
+        earlier = module_of(before)
         if isinstance(here, nn.BatchNorm2d) and isinstance(earlier, nn.Conv2d) and calls[before.target] == 1:
             if here.track_running_stats:
                 traced.add_submodule(str(before.target), fuse_conv_bn_eval(earlier, here))

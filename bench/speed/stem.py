@@ -44,6 +44,7 @@ class _ImageGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (gradient,), (weight,) = gradients, ctx.saved_tensors
+        (gradient,) = gradients
+        (weight,) = ctx.saved_tensors
         patches = gradient.flatten(2).transpose(1, 2) @ weight.flatten(1).to(gradient.dtype)
         return gradient, fold(patches.transpose(1, 2), *ctx.geometry), None, None

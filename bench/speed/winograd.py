@@ -36,7 +36,8 @@ class WinogradConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if not (input.requires_grad or self._frozen_kernel is not None) or not self._pays(input):
             return super().forward(input)
-        (n, channels, _, _), (height, width) = input.shape, self._output_size(input)
+        (n, channels, _, _) = input.shape
+        (height, width) = self._output_size(input)
         top, left = cast("tuple[int, int]", self.padding)
         margins = (0, 0, left, left + -width % 4, top, top + -height % 4)
         x = input.permute(0, 2, 3, 1)

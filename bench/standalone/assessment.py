@@ -9,11 +9,11 @@ import torch
 
 from bench._util.progress import Progress
 from bench._util.seeding import seeded
-from bench.core.attack import AnyAttack, Attack
+from bench.core.attack import AnyAttack
 from bench.core.classifier import Classifier
 from bench.core.examples import Examples
+from bench.core.modality import modality_of
 from bench.evaluation.evaluator import Evaluator
-from bench.evaluation.judge import Judge, untouched
 from bench.loading.pixels import LazyExamples
 from bench.plugins.registry import Registry
 from bench.records.record import Evaluation, Record
@@ -52,30 +52,37 @@ class Request:
 
 
 def assess(subject: Subject, request: Request, progress: Progress) -> Result:
-    model, settings, record, files = subject.model, request.settings, subject.record, request.files
-    examples, kept = model.encode(subject.examples), None
-    if not record and settings.modality == "image":
+    settings = request.settings
+    record = subject.record
+    files = request.files
+    examples = subject.examples
+    kept = None
+    if not record and modality_of(settings).has_pixels:
         # An attack's loops are paid once per shard, so small images go in larger ones.
         fitting = _SHARD_VALUES // examples[:1].inputs.numel()
         settings = settings.model_copy(update={"shard_size": min(max(fitting, settings.shard_size), 1000)})
     with ExitStack() as stack:
-        stack.enter_context(untouched(model))
         if files:
             from bench.standalone import saving
         if files.keys() & {"save", "sheet"}:
             assert isinstance(examples, LazyExamples)
             kept = stack.enter_context(closing(saving.Adversarials(examples)))
-        threat = model.threat(settings.norm, settings.evaluation_eps, settings.eps_unit)
-        judge = Judge(model, threat, examples, compile=settings.compile)
-        evaluator = Evaluator(
-            judge, examples, subject.class_names, settings, request.seed, keep=kept, progress=progress
+        opened = Evaluator.open(
+            subject.model,
+            examples,
+            subject.class_names,
+            settings,
+            seed=request.seed,
+            keep=kept,
+            progress=progress,
         )
+        evaluator = stack.enter_context(opened)
         evaluation = evaluator.evaluate(request.attacks, record.evaluation.train_counts if record else None)
         if kept and "save" in files:
             kept.save(files["save"], evaluation, subject.rows)
         if kept and "sheet" in files:
             with seeded(request.seed, "sheet"):
-                kept.draw(files["sheet"], evaluation, judge)
+                kept.draw(files["sheet"], evaluation, evaluator.judge)
         curve = _sweep(evaluator, evaluation, request)
     result = Result(
         model=record.method if record else settings.model,
@@ -99,21 +106,26 @@ def assess(subject: Subject, request: Request, progress: Progress) -> Result:
 
 def _sweep(evaluator: Evaluator, evaluation: Evaluation, request: Request) -> dict[float, float]:
     """A ball holds the smaller ones, so each radius attacks only the examples that are still standing."""
-    settings, model, curve = request.settings, evaluator.judge.model, {}
-    attacks = {name: request.registry.attack(name) for name in evaluation.norm_attacks()}
-    standing = torch.from_numpy(evaluation.clean.copy())
+    settings = request.settings
+    attacks = {
+        name: request.registry.attack(name, settings.attack_fields) for name in evaluation.norm_attacks()
+    }
+    trial = evaluator.whole(evaluation.clean)
+    standing = trial.clean.clone()
+    curve = {}
     for eps in request.sweep:
         if eps == settings.evaluation_eps:
             standing &= torch.from_numpy(np.asarray(evaluation.worst_case()))
         elif eps > 0:
-            judge = evaluator.judge.with_threat(model.threat(settings.norm, eps, settings.eps_unit))
+            judge = evaluator.judge.with_threat(
+                evaluator.judge.model.threat(settings.norm, eps, settings.eps_unit)
+            )
             with evaluator.progress.task(f"ε = {eps:.4g}", len(standing)) as advance:
                 for rows in torch.arange(len(standing)).split(settings.shard_size):
                     for name, attack in attacks.items():
-                        if isinstance(attack, Attack) and len(left := rows[standing[rows]]):
+                        if len(left := rows[standing[rows]]):
                             with seeded(request.seed, "sweep", name, eps, int(rows[0])):
-                                batch = model.batch(evaluator.examples[left])
-                                verdicts, _ = judge.attack(attack, batch, standing[left], left)
+                                verdicts = attack.judged_by(judge, trial[left])
                             standing[left] = torch.from_numpy(verdicts.right)
                     advance(len(rows))
         curve[eps] = int(standing.sum()) / len(standing)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from bench._util.progress import Progress
 from bench.errors import BenchError
 from bench.loading.pixels import Pixels
+from bench.plugins.versions import begin_command
 from bench.settings import Settings
 from bench.standalone.assessment import Subject, assess
 from bench.standalone.inputs import Inputs, open_inputs
@@ -20,6 +21,7 @@ _ATTACK_BYTES = 16
 
 def evaluate(model: str | Network, data: str | Inputs | None, options: Options, progress: Progress) -> Result:
     """`model` and `data` are in memory, or named as on the command line. A run needs no data."""
+    begin_command()
     run = find_run(model) if isinstance(model, str) else None
     if run:
         run.check(options)
@@ -44,9 +46,9 @@ def evaluate(model: str | Network, data: str | Inputs | None, options: Options, 
     opened: AbstractContextManager[Subject]
     if inputs is None:
         assert run is not None
-        opened = nullcontext(run.own_subject(options.limit))
+        opened = nullcontext(run.own_subject(options))
     elif run:
-        opened = paired(run.network(inputs), inputs, settings, options)
+        opened = paired(run.network(inputs, options), inputs, settings, options)
     elif isinstance(model, str):
         opened = paired(load_network(model, inputs, options, progress), inputs, settings, options)
     else:
@@ -75,7 +77,7 @@ def _settings(
     base = run.record.settings if run else None
     if base and inputs and base.modality != inputs.modality:
         raise BenchError(f"The run's model is for {base.modality}s, and {data} holds {inputs.modality}s.")
-    return make_settings(
+    settings = make_settings(
         base,
         model=None if run else model,
         data=data,
@@ -86,3 +88,5 @@ def _settings(
         attack_eps=options.eps,
         eps_unit=options.eps_unit,
     )
+    settings.refuse_unused(["eps_unit"], stored=True)
+    return settings

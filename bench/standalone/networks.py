@@ -16,7 +16,7 @@ from bench.loading.modules import materialise
 from bench.loading.pixels import Pixels
 from bench.loading.weight_files import load_weights
 from bench.records.record import Record
-from bench.runs.build import default_device
+from bench.runs.gpus import default_device
 from bench.standalone.inputs import Inputs
 from bench.standalone.options import Options
 

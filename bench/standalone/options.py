@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from bench.core.attack import Attack
+from bench.core.modality import modality_of
 from bench.errors import BenchError, invalid
 from bench.loading.matching import read_class_names
 from bench.plugins.registry import Plugin, Registry
-from bench.settings import Radius, Settings, check_pixel_radius
+from bench.runs.routing import attack_fields
+from bench.settings import Radius, Settings
 from bench.standalone.assessment import Request
 
 _FIGURES = (".png", ".pdf", ".svg")
@@ -36,6 +37,7 @@ class Options:
     sheet: str | Path | None
     plot: str | Path | None
     seed: int | None
+    overrides: Mapping[str, Any] | None = None
     weights: str | None = None
     input_columns: Sequence[str] | None = None
     label_column: str | None = None
@@ -66,11 +68,14 @@ def make_request(settings: Settings, options: Options, seed: int) -> Request:
     if options.limit is not None and options.limit < 1:
         raise BenchError(f"limit must be at least 1, but it is {options.limit}.")
     registry = Registry(options.plugins)
-    attacks = {name: registry.attack(name) for name in options.attacks or settings.attacks}
+    names = options.attacks or settings.attacks
+    fields = attack_fields(options.overrides or {}, names, settings, registry)
+    settings = settings.model_copy(update={"attack_fields": fields})
+    attacks = {name: registry.attack(name, fields) for name in names}
     for attack in attacks.values():
         attack.check(settings)
     radii = _radii(settings, options)
-    if radii and not any(isinstance(attack, Attack) for attack in attacks.values()):
+    if radii and not any(attack.has_radius for attack in attacks.values()):
         raise BenchError("Accuracy against ε needs an attack that has a radius, such as pgd-20.")
     files = {}
     for kind, file in {"save": options.save, "sheet": options.sheet, "plot": options.plot}.items():
@@ -81,25 +86,25 @@ def make_request(settings: Settings, options: Options, seed: int) -> Request:
 
 
 def _radii(settings: Settings, options: Options) -> list[float]:
+    modality = modality_of(settings)
     try:
         radii = TypeAdapter(list[Radius]).validate_python(list(options.sweep))
         if not np.isfinite(radii).all():
             raise ValueError("each ε must be finite")
-        if radii and settings.modality == "image":
-            check_pixel_radius(settings.norm, max(radii))
+        modality.check_radius(settings.norm, max(radii, default=0))
     except ValidationError as error:
         raise invalid("The sweep", error) from None
     except ValueError as error:
         raise BenchError(f"The sweep: {error}") from None
     if options.plot and not radii:
         radii = [share * settings.evaluation_eps for share in (0.25, 0.5, 1.5, 2)]
-        radii = [eps for eps in radii if eps <= 1 or settings.norm != "linf" or settings.modality == "text"]
+        radii = [eps for eps in radii if eps <= 1 or settings.norm != "linf" or not modality.has_pixels]
     return sorted({0.0, settings.evaluation_eps, *radii}) if radii else []
 
 
 def _check_output(kind: str, path: Path, settings: Settings, weights: str | None) -> None:
     suffixes = (".npz",) if kind == "save" else _FIGURES
-    if kind != "plot" and settings.modality == "text":
+    if kind != "plot" and not modality_of(settings).has_pixels:
         raise BenchError(f"{kind} applies to images: a text's adversarial examples are embeddings.")
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise BenchError(f"{kind} takes a file name that ends in {' or '.join(suffixes)}, but got '{path}'.")

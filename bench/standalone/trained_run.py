@@ -38,10 +38,10 @@ class TrainedRun:
         own = (self.record.settings.data, self.record.settings.test_data)
         return any(name and Path(data).resolve() == Path(name).resolve() for name in own)
 
-    def own_subject(self, limit: int | None) -> Subject:
+    def own_subject(self, options: Options) -> Subject:
         """The run's own test examples, which are never among its training examples."""
-        split = recorded_split(self.record, limit)
-        model = recorded_model(self.record, self.folder, split)
+        split = recorded_split(self.record, options.limit)
+        model = recorded_model(self.record, self.folder, split, options.plugins)
         examples = split.test
         rows = np.arange(len(examples))
         if examples.texts is None:
@@ -52,12 +52,13 @@ class TrainedRun:
         given_rows = split.test_rows.tolist()
         return Subject(model, examples, split.class_names, given_rows, origin, "as in the run", self.record)
 
-    def network(self, inputs: Inputs) -> Network:
+    def network(self, inputs: Inputs, options: Options) -> Network:
         like = Examples.from_texts([], [])
         if isinstance(inputs.x, Pixels):
             like = Examples(inputs.x[np.arange(1)], torch.zeros(1))
         class_names = self.record.evaluation.class_names
-        model = recorded_model(self.record, self.folder, Split(like, [], like, class_names, self.record.data))
+        split = Split(like, [], like, class_names, self.record.data)
+        model = recorded_model(self.record, self.folder, split, options.plugins)
         return Network(model, names=class_names, record=self.record)
 
 

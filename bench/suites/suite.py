@@ -51,9 +51,11 @@ class Suite:
             if isinstance(value, bool) and Settings.model_fields[key].annotation is not bool:
                 raise BenchError(f"Suite '{self.name}': {key} = {value}: this is not a switch")
         try:
-            return Settings.model_validate({key: _none_as_null(value) for key, value in values.items()})
+            settings = Settings.model_validate({key: _none_as_null(value) for key, value in values.items()})
         except ValidationError as error:
             raise invalid(f"Suite '{self.name}'", error) from None
+        settings.refuse_unused(overrides or ())
+        return settings
 
     def hyperparameters(self, method: str) -> dict[str, Any]:
         """The suite's values for the fields of `method`."""
@@ -101,7 +103,8 @@ def _resolve(path: Path, profile: str, children: tuple[Path, ...]) -> dict[str, 
     if path in children:
         raise BenchError(f"{path} extends itself.")
     values = dict(_read_builtin(path) if path.parent == _FOLDER else _read(path))
-    parent, profiles = values.pop("extends", None), values.pop("profiles", {})
+    parent = values.pop("extends", None)
+    profiles = values.pop("profiles", {})
     if not isinstance(profiles, dict) or not all(isinstance(each, dict) for each in profiles.values()):
         raise BenchError(f"{path}: write each profile as a section, such as [profiles.small].")
     for name in profiles.keys() - PROFILES:
@@ -121,7 +124,7 @@ def _resolve(path: Path, profile: str, children: tuple[Path, ...]) -> dict[str, 
 def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise BenchError(f"Cannot read the suite file {path}: {error}") from None
 
 

@@ -126,7 +126,8 @@ class Table(_Strict):
         """Every value, row by row."""
         if profile not in PROFILES:
             raise unknown("profile", profile, PROFILES)
-        base, spots = self.base.under(profile), []
+        base = self.base.under(profile)
+        spots = []
         columns = list(self._lines(self.columns, profile))
         for i, (row, row_entry, row_place) in enumerate(self._lines(self.rows, profile)):
             for j, (column, column_entry, column_place) in enumerate(columns):

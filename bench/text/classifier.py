@@ -114,7 +114,8 @@ class TextClassifier(Classifier):
         """For each text, a row per token: its id and its value in the mask."""
         if {len(text) for text in texts} not in ({1}, {2}):
             raise BenchError("Each example must be one text, or each a pair of texts.")
-        tokenizer, config = self.tokenizer, self.transformer.config
+        tokenizer = self.tokenizer
+        config = self.transformer.config
         encoded = tokenizer(*map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length)
         has_segments = "token_type_ids" in encoded and getattr(config, "type_vocab_size", 0) > 1
         for index, ids in enumerate(encoded["input_ids"]):
@@ -127,7 +128,8 @@ class TextClassifier(Classifier):
 
     def _packed(self, x: Tensor, mask: Tensor) -> Tensor:
         real = mask != 0
-        lengths, places = real.sum(1), real.flatten().nonzero()[:, 0]
+        lengths = real.sum(1)
+        places = real.flatten().nonzero()[:, 0]
         packing = Packing.of(lengths)
         # RoBERTa counts positions from its padding id.
         first = getattr(getattr(self.transformer.base_model, "embeddings", None), "padding_idx", -1) + 1
@@ -140,7 +142,8 @@ class TextClassifier(Classifier):
         lengths = (mask != 0).sum(1)
         # Padding goes to the right, where it shifts no token's position.
         columns = (mask == 0).argsort(dim=1, stable=True)
-        groups, parts = length_groups(lengths), []
+        groups = length_groups(lengths)
+        parts = []
         for rows in groups:
             where = rows[:, None], columns[rows, : int(lengths[rows[0]])]
             output = self._run(x[where], mask[where], attention_mask=(mask[where] != 0).long())
@@ -149,7 +152,8 @@ class TextClassifier(Classifier):
 
     def _run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
         """The head's input: for every token if the head scores each, as a decoder's does."""
-        model, dtype = self.transformer, self._table.dtype
+        model = self.transformer
+        dtype = self._table.dtype
         # Gemma's factor √width is in its embedding module in some versions, and after it in others.
         scale = getattr(model.get_input_embeddings(), "embed_scale", None)
         arguments["inputs_embeds"] = (

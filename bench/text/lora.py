@@ -16,7 +16,7 @@ from bench._util.files import write_atomically
 from bench._util.tensor_files import load_tensors, save_tensors
 from bench.core.threat import Threat
 from bench.errors import BenchError, unknown
-from bench.loading.hub_models import load_network, load_tokenizer, revision
+from bench.loading.hub_models import load_tokenizer, revision
 from bench.settings import Settings
 from bench.text.classifier import TextClassifier
 from bench.text.padding import enable_packing
@@ -42,8 +42,8 @@ class LoraClassifier(TextClassifier):
 
     weights_file = ADAPTER_WEIGHTS
 
-    def __init__(self, settings: Settings, class_names: list[str]) -> None:
-        base, fresh = load_network(settings.model, DTYPES[settings.precision], len(class_names))
+    def __init__(self, base: Any, fresh: set[str], settings: Settings, class_names: list[str]) -> None:
+        """`fresh` names the weights of `base` that its files did not supply."""
         network = get_peft_model(base, _lora_config(base, fresh, settings))
         hold_heads_in_float32(network)
         super().__init__(network, load_tokenizer(settings.model), settings.max_length)

@@ -12,12 +12,12 @@ from bench.core.classifier import Classifier
 from bench.errors import BenchError
 from bench.loading.hub_models import (
     has_file,
+    identifying_parts,
     load_config,
     load_network,
     load_tokenizer,
     model_file,
     reading,
-    revision,
 )
 from bench.settings import Settings
 from bench.text.classifier import TextClassifier
@@ -31,8 +31,8 @@ from bench.text.lora import (
 )
 
 
-def check_text_model(settings: Settings) -> str:
-    """Refuses a model that cannot be had or trained, without loading its weights. Returns its revision."""
+def check_text_model(settings: Settings) -> dict[str, str]:
+    """Refuses a model that cannot be had or trained, without loading its weights."""
     config = load_config(settings.model)
     if config.is_encoder_decoder or config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         raise BenchError(
@@ -41,12 +41,13 @@ def check_text_model(settings: Settings) -> str:
         )
     if settings.max_length > (longest := _longest_input(config, load_tokenizer(settings.model))):
         raise BenchError(f"'{settings.model}' reads {longest} tokens at most. Lower max_length to that.")
-    return revision(settings.model)
+    return identifying_parts(settings.model)
 
 
 def build_text_model(settings: Settings, class_names: list[str]) -> Classifier:
     check_text_model(settings)
-    return LoraClassifier(settings, class_names)
+    base, fresh = load_network(settings.model, DTYPES[settings.precision], len(class_names))
+    return LoraClassifier(base, fresh, settings, class_names)
 
 
 def load_text_model(name: str) -> tuple[Any, Any]:

@@ -14,7 +14,8 @@ _PACKED_DECODERS = ("gemma", "gpt2", "llama", "mistral", "phi", "qwen3")
 _PACKED_ENCODERS = ("bert", "electra", "roberta", "xlm-roberta")
 _ATTENTION = "fedrobustbench_packed"
 # What one more pass through the model costs, in tokens.
-_CPU_PASS, _ACCELERATOR_PASS = 64, 2048
+_CPU_PASS = 64
+_ACCELERATOR_PASS = 2048
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def length_groups(lengths: Tensor) -> list[Tensor]:
     """The rows, longest first, cut wherever the padding saved pays for another pass."""
     cost = _CPU_PASS if lengths.device.type == "cpu" else _ACCELERATOR_PASS
     ordered, rows = lengths.sort(descending=True, stable=True)
-    cuts, width = [], int(ordered[0])
+    cuts = []
+    width = int(ordered[0])
     for index, length in enumerate(ordered.tolist()):
         if (width - length) * (len(rows) - index) > cost:
             cuts.append(index)

@@ -2,11 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,42 +13,66 @@ import torch
 from bench._util.hashing import derive_seed
 from bench._util.seeding import seeded
 from bench.core.classifier import Classifier, eval_mode, frozen
-from bench.core.defence import Client, Defence, Server, Tensors, Update
+from bench.core.client import Client
+from bench.core.defence import Defence
+from bench.core.server import Server, Tensors, Update
 from bench.core.slicing import is_out_of_memory, slicer_for
 from bench.data.split import Split
 from bench.errors import BenchError
 from bench.records.record import Round
 from bench.settings import Settings
 from bench.speed.agreement import Forward, compiled
-from bench.training.augment import crop_and_flip
+from bench.training.isolation import Broadcast, attributes_replaced, copy_attributes
+from bench.training.local import train_client
+
+VERSION = 1
+"""Of the core: splits, rounds, the client's step and the PGD loop. Raise it when their numbers move."""
+
+
+class ClientStates(Protocol):
+    """Where each client's `state` waits between its rounds. A plain dictionary is one."""
+
+    def get(self, index: int, /) -> Tensors | None: ...
+
+    def __setitem__(self, index: int, state: Tensors, /) -> None: ...
 
 
 class _WatchedSettings(Settings):
     """The settings as clients see them. They note whether a defence has looked at the number of rounds."""
 
-    __slots__ = ("rounds_read",)
+    __slots__ = ("plain", "rounds_read")
 
     def __getattribute__(self, name: str) -> Any:
+        if name == "learning_rate":  # Rates are compared by themselves before a run is extended.
+            return super().__getattribute__("plain").learning_rate
         if name in ("rounds", "__dict__"):
             object.__setattr__(self, "rounds_read", True)
         return super().__getattribute__(name)
 
 
 class Federation:
-    """Trains the clients in turn on one model. A round depends only on the seed and the `Server` before it."""
+    """Trains the clients in turn on one model.
+
+    A round depends only on the seed, the `Server` before it and the clients' states.
+    """
 
     def __init__(
         self, model: Classifier, defence: Defence, split: Split, settings: Settings, seed: int
     ) -> None:
-        self.model, self.defence, self.settings, self.seed = model, defence, settings, seed
-        self._client_settings = _WatchedSettings.model_construct(**dict(settings))
-        object.__setattr__(self._client_settings, "rounds_read", False)
+        self.model = model
+        self.defence = defence
+        self.settings = settings
+        self.seed = seed
         self.threat = model.threat(settings.norm, settings.eps, settings.eps_unit)
         self.examples = model.encode(split.train).to(model.device)
         self.client_rows = split.clients
+        self.client_states: ClientStates = {}
         self.counts = torch.tensor(split.data.client_counts, dtype=torch.float32, device=model.device)
         with eval_mode(model), frozen(model), seeded(seed, "probe"):
             self.slicer = slicer_for(model, model.batch(self.examples[:4]))
+        self._client_settings = _WatchedSettings.model_construct(**dict(settings))
+        object.__setattr__(self._client_settings, "plain", settings)
+        object.__setattr__(self._client_settings, "rounds_read", False)
 
     @property
     def depends_on_length(self) -> bool:
@@ -57,39 +80,49 @@ class Federation:
         return bool(self._client_settings.rounds_read)
 
     def start(self) -> Server:
-        server = Server(self._weights())
+        server = Server(self.model.copy_shared())
         with seeded(self.seed, "setup"):
             self.defence.setup(self.model, server)
         return server
 
     def run_round(self, server: Server) -> Round:
-        started, cohort = time.perf_counter(), self.cohort(server.round)
-        # The defence may assign to the server while clients still train; they all start from this one.
-        broadcast = Server(dict(server.weights), dict(server.state), server.round)
-        losses, sizes, sent = [], [], []
+        started = time.perf_counter()
+        cohort = self.cohort(server.round)
+        broadcast = Broadcast(server)
+        losses = []
+        bytes_sent: list[int] = []
 
         def updates() -> Iterator[Update]:
+            attributes = self._copy(vars(self.defence), server)
             for index in cohort:
-                update = self._update(index, broadcast)
+                with broadcast.received() as received, self._client_self(attributes, received):
+                    update = self._update(index, received)
                 losses.append(update.loss)
-                sizes.append(len(self.client_rows[index]))
-                sent.append(sum(each.nbytes for each in (*update.weights.values(), *update.message.values())))
+                bytes_sent.extend(
+                    each.nbytes for each in (*update.weights.values(), *update.message.values())
+                )
                 yield update
 
-        with seeded(self.seed, "server", server.round):
+        with seeded(self.seed, "server", server.round), self._server_self(server):
             self.defence.aggregate(updates(), server)
         if len(losses) != len(cohort):
             raise BenchError(f"{self.defence.name}: aggregate() must iterate over all of its updates.")
-        for name, tensor in (*server.weights.items(), *server.state.items()):
-            if not tensor.isfinite().all():
-                raise self._diverged(f"the server's '{name}'", server.round)
+        self._check_saved("the server's", server.weights, server.round)
+        self._check_saved("the server's", server.state, server.round)
         server.round += 1
+        sizes = [len(self.client_rows[index]) for index in cohort]
         return Round(
             round=server.round,
             loss=float(np.average(losses, weights=sizes)),
             seconds=round(time.perf_counter() - started, 3),
-            bytes_sent=sum(sent),
+            bytes_sent=sum(bytes_sent),
         )
+
+    def deploy(self, server: Server) -> Tensors:
+        """The weights to evaluate. Curves ask for them in mid-run, which must leave no trace on the training."""
+        copy = Server(as_if_loaded(server.weights), as_if_loaded(server.state), server.round)
+        with seeded(self.seed, "deploy", server.round), self._server_self(copy):
+            return self.defence.deploy(copy)
 
     def cohort(self, round_index: int) -> list[int]:
         """The round's clients: the participating share, rounded down, of those that hold data."""
@@ -99,18 +132,23 @@ class Federation:
         return sorted(rng.choice(holders, size, replace=False).tolist())
 
     def _update(self, index: int, server: Server) -> Update:
-        examples = self.examples[self.client_rows[index]]
+        state = self.client_states.get(index) or {}
+        had_state = bool(state)
         client = Client(
-            index, examples, self.counts[index], server.round, self.threat, self._client_settings, self.slicer
+            index=index,
+            examples=self.examples[self.client_rows[index]],
+            counts=self.counts[index].clone(),
+            round=server.round,
+            threat=self.threat,
+            settings=self._client_settings,
+            slicer=self.slicer,
+            server=server,
+            state=state,
+            seed=self.seed,
         )
-        self.model.load_shared(server.weights)
-        with seeded(self.seed, "message", server.round, index), eval_mode(self.model):
-            message = self.defence.message(self.model, client, server)
-        if message:
-            self.model.load_shared(server.weights)
         try:
-            with self._compiled_if_asked(), seeded(self.seed, "train", server.round, index):
-                loss = self._train(client)
+            with self._compiled_if_asked():
+                update = train_client(self.defence, self.model, client)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise BenchError(
@@ -118,10 +156,34 @@ class Federation:
                     "for a language model, set gradient_checkpointing = true."
                 ) from error
             raise
-        if not math.isfinite(loss):
+        if not math.isfinite(update.loss):
             raise self._diverged(f"the loss of client {index}", server.round)
-        weight = len(examples) if self.settings.averaging == "weighted" else 1
-        return Update(index, weight, loss, self._weights(), message)
+        if state or had_state:
+            self._check_saved(f"client {index}'s", state, server.round, finite=False)
+            self.client_states[index] = as_if_loaded(state)
+        return update
+
+    def _server_self(self, server: Server) -> AbstractContextManager[None]:
+        return attributes_replaced(self.defence, self._copy(vars(self.defence), server))
+
+    def _client_self(self, attributes: dict[str, Any], server: Server) -> AbstractContextManager[None]:
+        return attributes_replaced(self.defence, self._copy(attributes, server))
+
+    def _copy(self, attributes: Mapping[str, Any], server: Server) -> dict[str, Any]:
+        """A server that the defence has kept on `self` stands for the current one."""
+        kept_servers = [each for each in attributes.values() if isinstance(each, Server)]
+        others = {id(each): server for each in kept_servers} | {id(self.defence): self.defence}
+        return copy_attributes(attributes, self.model, others)
+
+    def _check_saved(self, owner: str, tensors: Tensors, round_index: int, *, finite: bool = True) -> None:
+        for name, tensor in tensors.items():
+            if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+                raise BenchError(
+                    f"{self.defence.name}: only tensors under names can be saved, and {owner} {name!r} is a "
+                    f"{type(tensor).__name__} under a {type(name).__name__}."
+                )
+            if finite and not tensor.isfinite().all():
+                raise self._diverged(f"{owner} '{name}'", round_index)
 
     @cached_property
     def _compiled_features(self) -> Forward:
@@ -139,46 +201,6 @@ class Federation:
             if self.settings.compile:
                 del vars(self.model)["features"]
 
-    def _weights(self) -> Tensors:
-        return {name: tensor.clone() for name, tensor in self.model.shared().items()}
-
-    def _train(self, client: Client) -> float:
-        model, settings = self.model.train(), self.settings
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = self._optimizer(parameters, client.round)
-        # Text models hold their frozen weights in bf16 themselves.
-        mixed = settings.precision == "bf16" and settings.modality == "image"
-        total = torch.zeros((), device=model.device)
-        for _ in range(settings.local_epochs):
-            for rows in batches(len(client.examples), settings.batch_size, model.device):
-                examples = client.examples[rows]
-                if settings.augment != "none":
-                    images = crop_and_flip(examples.inputs, flip=settings.augment == "crop-flip")
-                    examples = replace(examples, inputs=images)
-                optimizer.zero_grad()
-                # Cached casts would carry over from an attack's frozen weights, and cut the gradient.
-                with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
-                    loss = self.defence.loss(model, model.batch(examples), client)
-                if not isinstance(loss, torch.Tensor) or loss.ndim:
-                    raise BenchError(f"{self.defence.name}: loss() must return a tensor with one number.")
-                if loss.requires_grad:
-                    loss.backward()
-                elif all(parameter.grad is None for parameter in parameters):
-                    raise BenchError(f"{self.defence.name}: loss() gave no gradient to any weight.")
-                if settings.clip_norm:
-                    torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
-                optimizer.step()
-                total += loss.detach() * len(rows)
-        return float(total) / (len(client.examples) * settings.local_epochs)
-
-    def _optimizer(self, parameters: list[torch.nn.Parameter], rounds_done: int) -> torch.optim.Optimizer:
-        """A fresh one for each client and round, as in both papers' code."""
-        settings = self.settings
-        lr = settings.learning_rate(rounds_done)
-        if settings.optimizer == "adamw":
-            return torch.optim.AdamW(parameters, lr, weight_decay=settings.weight_decay, fused=True)
-        return torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay)
-
     def _diverged(self, what: str, round_index: int) -> BenchError:
         return BenchError(
             f"Training of {self.defence.name} diverged: {what} is not finite in round {round_index + 1}. "
@@ -186,9 +208,8 @@ class Federation:
         )
 
 
-def batches(n: int, size: int, device: torch.device | None = None) -> list[torch.Tensor]:
-    """A shuffled epoch that skips nothing. A lone last example joins the batch before it, for BatchNorm."""
-    parts = list(torch.randperm(n).to(device).split(size))
-    if size > 1 and len(parts) > 1 and len(parts[-1]) == 1:
-        parts[-2:] = [torch.cat(parts[-2:])]
-    return parts
+def as_if_loaded(tensors: Tensors) -> Tensors:
+    """Sums round differently in another memory layout, so a run that goes on must match one that resumes."""
+    return {
+        name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()
+    }

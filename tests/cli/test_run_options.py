@@ -62,7 +62,8 @@ def test_a_plugin_that_exits_fails_alone(cli):
 )
 def test_bad_options_are_refused_before_training(cli, work, options, message):
     write("a-file", "")
-    result = cli(*COMMAND, *options)
+    keys = tuple(f"--set={option.partition('=')[0]}=" for option in options)
+    result = cli(*(word for word in COMMAND if not word.startswith(keys)), *options)
     assert result.returncode == 1
     assert message in result.stderr
     assert not work.rounds
@@ -147,3 +148,8 @@ def test_workers_refuse_a_class_from_a_script():
     typed = type("Typed", (Defence,), {"name": "typed", "__module__": "__main__"})
     with pytest.raises(BenchError, match="Put it in a file of its own"):
         launching.launch(suite="digits-lt", profile="small", methods=["typed"], plugins=[typed], workers=2)
+
+
+def test_the_plan_names_the_classes_and_their_counts(cli):
+    balanced = cli(*COMMAND, "--set", "rho=1", "--set", "head_size=9")
+    assert "10 classes, with training/test examples: '0' 9/6, '1' 9/6, " in balanced.stderr

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from made_sources import settings, source
 
 from bench import BenchError
+from bench.core.modality import load_source
 from bench.data.partition import partition
 from bench.data.sampling import long_tail_counts
 from bench.data.split import make_split
 from bench.records.record import load_record, protocol_hash
-from bench.runs.sources import load_source
 from bench.suites.suite import load_suite
 
 

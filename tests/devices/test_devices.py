@@ -17,8 +17,9 @@ from torch.nn.functional import cross_entropy
 
 from bench import Attack, BenchError, Defence, EditAttack, Examples
 from bench.attacks.square import Square
+from bench.core.classifier import untouched
 from bench.evaluation.evaluator import Evaluator
-from bench.evaluation.judge import Judge, untouched
+from bench.evaluation.judge import Judge
 from bench.plugins.files import unload
 from bench.plugins.registry import Registry
 from bench.runs.plan import plan
@@ -86,7 +87,7 @@ def interrupt_and_finish(make):
     train_until(make(), 1, before.append)
     run = make()
     record = finish(run)
-    assert run.model.device.type == "cuda"
+    assert run.build_model().device.type == "cuda"
     return record, before
 
 
@@ -126,8 +127,9 @@ def test_a_resumed_run_ends_where_an_uninterrupted_one_does(on_device):
 
     def weights(run):
         run.train()
-        run.model.load(run.store.checkpoint)
-        return {name: tensor.cpu() for name, tensor in run.model.shared().items()}
+        model = run.build_model()
+        model.load(run.store.checkpoint)
+        return {name: tensor.cpu() for name, tensor in model.shared().items()}
 
     with on_device():
         expected = weights(make())

@@ -6,7 +6,7 @@ from short_runs import COMMAND
 
 from bench import BenchError
 from bench.core.slicing import Slicer
-from bench.runs.build import default_device
+from bench.runs.gpus import default_device
 
 OLD_DRIVER = (
     "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"

@@ -4,7 +4,7 @@ import torch
 from oracles import Linear, evaluate, exactly_robust, examples_for, flags
 
 from bench import Examples
-from bench.evaluation.audit import audit_verdicts
+from bench.evaluation.flags import find_flags
 from bench.records.record import Evaluation, Verdicts
 
 STANDARD = ["fgsm", "pgd-20", "cw"]
@@ -93,9 +93,7 @@ def test_a_large_gap_between_pgd_and_the_worst_case_is_flagged(cw_survivors, fla
     rows = np.arange(100)
     attacks = {"pgd-20": Verdicts(right=rows < 60), "cw": Verdicts(right=rows < cw_survivors)}
     evaluation = Evaluation(class_names=["a", "b"], labels=rows % 2, clean=rows < 90, attacks=attacks)
-    assert [flag.name for flag in audit_verdicts(evaluation, rows % 2, [], random=False)] == [
-        "pgd-gap"
-    ] * flagged
+    assert [flag.name for flag in find_flags(evaluation, rows % 2, [], random=False)] == ["pgd-gap"] * flagged
 
 
 @pytest.mark.parametrize(("right", "n", "flagged"), [(72, 200, True), (90, 200, False), (3, 6, False)])
@@ -103,7 +101,7 @@ def test_answers_that_ignore_the_input_are_at_chance(right, n, flagged):
     rows = np.arange(n)
     predictions = (rows + (rows >= right)) % 3
     evaluation = Evaluation(class_names=list("abc"), labels=rows % 3, clean=rows < right)
-    found = audit_verdicts(evaluation, predictions, [], random=False)
+    found = find_flags(evaluation, predictions, [], random=False)
     assert [flag.name for flag in found] == ["at-chance"] * flagged
 
 

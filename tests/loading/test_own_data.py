@@ -13,8 +13,8 @@ from made_images import Payload, by_image, by_image_of, images
 from PIL import Image
 
 from bench import BenchError, Settings
+from bench.core.modality import load_source
 from bench.data.split import make_split
-from bench.runs.sources import load_source
 from bench.text.source import load_user_texts
 
 ROWS = [

@@ -252,16 +252,16 @@ def test_a_plugin_s_attack_is_recorded_without_its_folder_and_never_replaced(cli
 
 
 def test_an_interrupted_attack_goes_on_from_its_last_shard(cli, entry, monkeypatch):
-    before, attack, starts = entry.read_bytes(), Judge.attack, []
+    before, attack, starts = entry.read_bytes(), Judge.perturbed, []
 
-    def interrupted_once(judge, method, batch, clean, positions, **options):
+    def interrupted_once(judge, method, trial):
         if method.name.startswith("pgd"):
-            starts.append(int(positions[0]))
+            starts.append(int(trial.positions[0]))
             if len(starts) == 3:
                 raise KeyboardInterrupt
-        return attack(judge, method, batch, clean, positions, **options)
+        return attack(judge, method, trial)
 
-    monkeypatch.setattr(Judge, "attack", interrupted_once)
+    monkeypatch.setattr(Judge, "perturbed", interrupted_once)
     assert cli("attack", entry).returncode == 130 and entry.read_bytes() == before
     assert cli("attack", entry).returncode == 0
     assert starts == [0, 20, 40, 40]
@@ -320,7 +320,7 @@ def test_the_audit_is_updated_and_keeps_a_flag_that_only_another_machine_raised(
     def audit(evaluation, *_, **__):
         return [Flag(name="new" if "pgd-10" in evaluation.attacks else "settled", detail="")]
 
-    monkeypatch.setattr(evaluator, "audit_verdicts", audit)
+    monkeypatch.setattr(evaluator, "find_flags", audit)
     added = bench.add_attacks(entry)
     assert [flag.name for flag in added.evaluation.flags] == ["new", "elsewhere"]
     assert added.environment["device"] == "CPU: another"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+import bench
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,8 +24,16 @@ def test_the_api_page(cli):
     assert names["records"][0].hyperparameters == {"weight": 0.8}
 
 
+def test_the_plugin_page_s_defences_with_state_and_with_a_wrapper(cli):
+    Path("mine.py").write_text("\n".join(blocks("plugins.md")[1:3]))
+    methods = ["fedavg", "anchored", "normalised"]
+    records = bench.run("digits-lt", methods, profile="smoke", attacks=["fgsm"], plugins=["mine.py"])
+    assert len({record.weights_hash for record in records}) == 3
+    assert records[0].notes == records[1].notes == records[2].notes
+
+
 def test_the_own_data_page_with_the_plugin_page_s_attack(cli):
-    defence, attack = blocks("plugins.md")
+    defence, *_, attack = blocks("plugins.md")
     assert defence in (ROOT / "examples/my_defence.py").read_text()
     Path("bim.py").write_text(attack)
     Path("model.py").write_text(blocks("own-data.md")[0])

@@ -14,6 +14,11 @@ def test_every_built_in_is_pinned_at_its_version():
     assert versions == {case: entry["version"] for case, entry in PINNED.items()}, "Run: make golden"
 
 
+def test_the_numbers_were_checked_on_this_code():
+    """Otherwise the code counts as edited, and its runs no longer share a name with the shipped ones."""
+    assert golden.declarations() == json.loads(golden.VERSIONS.read_text()), "Run: make golden"
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_numbers_have_not_moved(case):
     numbers = CASES[case]()

@@ -11,6 +11,7 @@ from processes import QUICK, SEEDS, WATCHED, held, journal, numbers
 from short_runs import COMMAND, write
 
 import bench
+from bench import in_miniature
 from bench._util.progress import Progress
 from bench.runs import cluster, cores
 from bench.runs.cores import Layout, choose_layout
@@ -91,7 +92,7 @@ def all_is_long(machine, monkeypatch):
     machine()
     monkeypatch.setattr(cores, "_SECONDS_WORTH_WORKERS", 1e-9)
     threads = []
-    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: in_miniature() or threads.append(count))
     return threads
 
 

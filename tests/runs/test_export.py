@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import bench
+from bench.core.modality import load_source
 from bench.data.split import make_split
 from bench.images import data_sets as built_in
 from bench.images.export_file import load_export
 from bench.loading.image_cache import Decoded
-from bench.runs.sources import load_source
 from bench.suites.suite import load_suite
 
 SUITE = """

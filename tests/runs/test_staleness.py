@@ -1,32 +1,12 @@
 """A changed input is never answered from an older result."""
 
-import sys
-from types import ModuleType
-
-import pytest
 from oracles import Linear, examples_for
 
 import bench
 from bench.evaluation.evaluator import Evaluator
 from bench.evaluation.judge import Judge
-from bench.plugins.code_hash import code_hash
 from bench.plugins.registry import Registry
 
-NOTEBOOK = """
-from bench import Defence
-
-SCALE = 1.0
-
-def helper(logits):
-    return [SCALE * each for each in logits]
-
-class Mine(Defence):
-    name = "mine"
-    sharpness = 2
-
-    def loss(self, model, batch, client):
-        return sum(helper(model(batch.x))).sum() * self.sharpness
-"""
 MODEL = """
 from torch import nn
 
@@ -38,25 +18,6 @@ def build():
 def run(folder, **overrides):
     options = {"profile": "smoke", "attacks": ["fgsm"], "runs": folder, "verbose": False}
     return bench.run("digits-lt", ["fedavg"], overrides=overrides, **options)[0]
-
-
-@pytest.mark.parametrize(
-    ("cell", "changes"),
-    [
-        (NOTEBOOK, False),
-        ("unrelated = 3", False),
-        ("SCALE = -1.0", True),
-        ("def helper(logits):\n    return -logits", True),
-        ("Mine.sharpness = 3", True),
-    ],
-)
-def test_a_notebooks_defence_is_known_by_all_that_it_uses(monkeypatch, cell, changes):
-    notebook = ModuleType("notebook")
-    monkeypatch.setitem(sys.modules, "notebook", notebook)
-    exec(NOTEBOOK, vars(notebook))
-    before = code_hash(notebook.Mine)
-    exec(cell, vars(notebook))
-    assert (code_hash(notebook.Mine) != before) == changes
 
 
 def test_a_model_file_counts_by_its_content_and_not_its_place(tmp_path):

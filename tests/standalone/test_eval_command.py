@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import bench
-from bench import BenchError, Settings
-from bench.images.models import build_user_model
+from bench import BenchError
+from bench.images.models import build_image_model
 from bench.loading.weight_files import load_weights
 
 MODEL = """
@@ -232,7 +232,7 @@ def test_a_suite_with_its_own_data_clients_and_model_and_then_its_run_evaluated(
 
 
 def built(name, shape, classes=3):
-    model = build_user_model(Settings(data="d", model=name, eps=0.1), shape, list("abc")[:classes]).eval()
+    model = build_image_model(name, shape, classes).eval()
     x = torch.rand(3, *shape)
     assert model.head.out_features == classes
     torch.testing.assert_close(model.head(model.features(x)), model(x))

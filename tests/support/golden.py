@@ -1,6 +1,7 @@
 """The numbers of each built-in defence, attack and model, and of the core, on small fixed inputs.
 
 `make golden` writes them to golden.json. It refuses to change those whose version has not been raised.
+Once they all hold, it also notes in versions.json the code that they were checked on.
 """
 
 import json
@@ -17,9 +18,13 @@ from text_models import save_base, write_reviews
 from torch import nn
 
 import bench
+from bench._util.hashing import digest
 from bench._util.seeding import seeded
+from bench.images import models
 from bench.images.networks import IMAGE_MODELS
 from bench.plugins.registry import Registry
+from bench.plugins.versions import VERSIONS, built_in_key, parts_of
+from bench.training import federation
 
 FILE = Path(__file__).with_name("golden.json")
 # Processors round differently. An attack's passes may differ by whole examples.
@@ -114,8 +119,35 @@ def cases():
     return dict(sorted(found.items()))
 
 
+def built_ins():
+    registry = Registry()
+    return {built_in_key(cls): cls for cls in (*registry.defences.values(), *registry.attacks.values())}
+
+
 def version_of(case):
-    return 1
+    kind, _, name = case.partition("/")
+    if kind == "core":
+        return federation.VERSION
+    own = models.VERSIONS.get(name, 1) if kind == "model" else vars(built_ins()[case])["version"]
+    # The core trains every defence, so a new version of it may move them all.
+    return [own, federation.VERSION] if kind == "defence" and federation.VERSION > 1 else own
+
+
+def declarations():
+    """What versions.json must hold. A version keeps the hash that it was first given."""
+    earlier = json.loads(VERSIONS.read_text())
+    declared = {}
+    for key, cls in built_ins().items():
+        version = vars(cls)["version"]
+        is_known = key in earlier and earlier[key]["version"] == version
+        name = earlier[key]["hash"] if is_known else digest(key, version)
+        declared[key] = {"version": version, "hash": name, "code": digest(parts_of(cls))}
+    return declared
+
+
+def write(path, entries):
+    lines = [f" {json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def agree(case, numbers, pinned):
@@ -133,8 +165,8 @@ def main():
             if not agree(case, numbers, pinned[case]["numbers"]):
                 sys.exit(f"The numbers of {case} have moved. Raise its version, or undo the change.")
             written[case] = pinned[case]
-    lines = [f" {json.dumps(case)}: {json.dumps(entry)}" for case, entry in written.items()]
-    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write(FILE, written)
+    write(VERSIONS, declarations())
 
 
 if __name__ == "__main__":

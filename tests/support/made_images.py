@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from bench import Settings
-from bench.runs.sources import load_source
+from bench.core.modality import load_source
 
 
 def images(path, **values):

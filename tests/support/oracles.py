@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 from bench import Classifier, Examples, Settings
+from bench.core.classifier import untouched
 from bench.evaluation.evaluator import Evaluator
-from bench.evaluation.judge import Judge, untouched
+from bench.evaluation.judge import Judge
 from bench.plugins.registry import Registry
 
 SHAPE = (1, 4, 4)

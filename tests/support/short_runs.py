@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.plugins.versions import begin_command
 from bench.runs import launch as launching
 from bench.runs.plan import plan
 from bench.runs.run import Run
@@ -32,6 +33,7 @@ def launch(method="fedavg", attacks=("fgsm",), plugins=(), runs="runs", tensorbo
 
 
 def make_run(method="fedavg", attacks=("fgsm",), plugins=(), **overrides):
+    begin_command()
     options = {"attacks": attacks, "plugins": plugins, "overrides": SETTINGS | overrides}
     return Run(*plan("digits-lt", "small", methods=[method], **options), Path("runs"))
 

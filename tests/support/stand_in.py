@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from bench.runs.build import default_device
+from bench.runs.gpus import default_device
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)

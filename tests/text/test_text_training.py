@@ -11,11 +11,11 @@ from transformers import AutoModelForSequenceClassification
 
 from bench import Batch, Client, Defence, Server, Update
 from bench._util.seeding import seeded
+from bench.core.modality import load_source
 from bench.data.split import make_split
 from bench.images.networks import mlp
 from bench.plugins.registry import Registry
 from bench.records.record import load_record, record_paths
-from bench.runs.sources import load_source
 from bench.settings import Settings
 from bench.training.federation import Federation
 

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from bench import BenchError, Defence, Server, Update
 from bench.plugins.registry import Registry
 from bench.training.augment import crop_and_flip
-from bench.training.federation import batches
+from bench.training.local import batches
 
 
 def test_batchnorm_statistics_are_averaged_by_size_and_the_counter_stays_an_integer():

@@ -4,8 +4,12 @@ import os
 import time
 from pathlib import Path
 
+from bench import in_miniature
+
 
 def step(name):
+    if in_miniature():
+        return
     with Path("journal").open("a") as file:
         file.write(f"{name} {os.getpid()}\n")
     number = len(Path("journal").read_text().splitlines())

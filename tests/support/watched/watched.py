@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from journal import step
 
-from bench import Attack, Defence
+from bench import Attack, Defence, in_miniature
 from bench.trainers.fedcart import FedCART
 
 
@@ -42,7 +42,8 @@ class Fatal(Defence):
     name = "fatal"
 
     def loss(self, model, batch, client):
-        os.kill(os.getpid(), signal.SIGKILL)
+        if not in_miniature():
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Misshapen(Attack):
