@@ -53,10 +53,11 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         except (ValueError, RecursionError):
             value = text
-        if values.setdefault(key, value) != value:
+        if key in values and values[key] != value:
             raise BenchError(
                 f"--set gives {key} twice, as {values[key]} and {value}. Run once for each value."
             )
+        values[key] = value
     return values
 
 

@@ -32,7 +32,7 @@ def test_the_plan_goes_to_standard_error_and_the_result_to_standard_output(cli):
 
 def test_a_finished_run_is_not_repeated_and_builds_no_model(cli, work, monkeypatch):
     first = cli(*COMMAND)
-    monkeypatch.delattr(Run, "model")
+    monkeypatch.delattr(Run, "build_model")
     again = cli(*COMMAND)
     assert (work.rounds, work.shards) == (3, 2)
     assert (again.returncode, again.stdout) == (0, first.stdout)
