@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bench._util.tensor_files import load_tensors, save_tensors
 from bench.core.examples import Batch, Examples
+from bench.core.passes import counted
 from bench.core.threat import Threat
 from bench.errors import BenchError
 
@@ -25,6 +26,11 @@ class Classifier(nn.Module):
     weights_file = "model.safetensors"
     """The file that `save` writes the weights to."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in vars(cls).keys() & {"forward", "features"}:
+            setattr(cls, name, counted(vars(cls)[name]))
+
     def encode(self, examples: Examples) -> Examples:
         """Prepares a whole split, once: a text model tokenises here."""
         return examples
@@ -37,6 +43,7 @@ class Classifier(nn.Module):
         """The head's input: one vector for each row of `x`. `mask` is the batch's."""
         raise NotImplementedError
 
+    @counted
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         logits: Tensor = self.head(self.features(x, mask))
         return logits

@@ -43,16 +43,16 @@ class Audit:
         ran = self._attacks_that_ran()
         if not self._is_suspect(ran, cheap) or not self.evaluation.norm_attacks():
             return None
-        full = self._registry.in_role("remedy")
         # A model with one answer is suspect for that alone, and random search on a dear one takes hours.
         spare_queries = len(np.unique(self.predictions)) == 1 and not cheap
         has_black_box = any(attack.black_box for attack in ran.values())
-        remedy = self._registry.in_role("remedy with gradients") if spare_queries or has_black_box else full
-        return None if ran.keys() & {remedy.name, full.name} else remedy
+        return self._registry.in_role("remedy with gradients" if spare_queries or has_black_box else "remedy")
 
     def _attacks_that_ran(self) -> dict[str, AnyAttack]:
+        """Only the protocol's, if it has any, since an extra attack must not change what decides a rank."""
+        names = [name for name in self.evaluation.norm_attacks() if name in self.trial.settings.attacks]
         ran = {}
-        for name in self.evaluation.attacks:
+        for name in names or self.evaluation.attacks.keys() - set(self.evaluation.called_for or ()):
             with suppress(BenchError):  # It came from a plug-in that this command lacks.
                 ran[name] = self.given.get(name) or self._registry.attack(name)
         return ran

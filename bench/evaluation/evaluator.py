@@ -28,6 +28,7 @@ from bench.evaluation.flags import find_flags
 from bench.evaluation.judge import Judge, judging
 from bench.plugins.versions import code_hash
 from bench.records.record import Bits, Evaluation, Labels, Verdicts
+from bench.records.scores import audit_attacks
 from bench.settings import Settings
 
 Keeper = Callable[[str, slice, Tensor], None]
@@ -106,6 +107,7 @@ class Evaluator:
             clean=right,
             attacks=dict(known.attacks) if known else {},
             paired=dict(known.paired) if known else {},
+            called_for=audit_attacks(known, self.settings) if known else [],
         )
         for name, attack in outstanding(attacks, known).items():
             self.add(evaluation, name, attack)
@@ -115,7 +117,9 @@ class Evaluator:
         with seeded(self.seed, "audit"):
             remedy = audit.probe()
         if remedy:
-            self.add(evaluation, remedy.name, remedy)
+            evaluation.called_for = list(dict.fromkeys([*(evaluation.called_for or ()), remedy.name]))
+            if remedy.name not in evaluation.attacks:
+                self.add(evaluation, remedy.name, remedy)
         evaluation.flags = find_flags(evaluation, predictions, audit.symptoms, random=self.judge.random)
         return evaluation
 

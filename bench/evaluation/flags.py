@@ -25,6 +25,9 @@ def find_flags(
         found["label-leaking"] = _label_leaking(evaluation)
     found |= _poor_predictions(evaluation, predictions)
     found["pgd-gap"] = _pgd_gap(evaluation)
+    idle = [name for name, verdicts in evaluation.attacks.items() if verdicts.idle]
+    if idle and evaluation.clean.any():
+        found["idle-attack"] = f"{', '.join(idle)} changed no text, so the accuracy under it says nothing."
     return [Flag(name=name, detail=detail) for name, detail in found.items() if detail]
 
 

@@ -154,6 +154,7 @@ class Judge:
         right = trial.clean.clone()
         notes: list[str] = []
         queries = 0
+        idle = True
 
         def predict(texts: Sequence[Text]) -> Tensor:
             nonlocal queries
@@ -166,11 +167,17 @@ class Judge:
                 raise BenchError(
                     f"The attack '{attack.name}' returned {len(texts)} texts for {len(rows)} examples."
                 )
+            idle = list(map(tuple, texts)) == list(trial.examples[rows].texts or ())
             batch = self._embed(texts, trial.examples.labels[rows].tolist())
             right[rows] = self.right(batch, trial.positions[rows])
         seconds = time.perf_counter() - started
         return Verdicts(
-            threat="text", right=right.numpy(), seconds=seconds, forward_passes=queries, notes=notes
+            threat="text",
+            right=right.numpy(),
+            seconds=seconds,
+            forward_passes=queries,
+            idle=idle,
+            notes=notes,
         )
 
     def paired(self, data: PairedSet) -> Paired:

@@ -76,6 +76,8 @@ class Verdicts(_Part):
     gradient_passes: int = 0
     notes: list[str] = []
     code_hash: str = ""
+    idle: bool = False
+    """Whether it gave back every text as it was."""
 
     @classmethod
     def joined(cls, shards: Sequence[Self]) -> Self:
@@ -86,6 +88,7 @@ class Verdicts(_Part):
             seconds=round(sum(shard.seconds for shard in shards), 3),
             forward_passes=sum(shard.forward_passes for shard in shards),
             gradient_passes=sum(shard.gradient_passes for shard in shards),
+            idle=all(shard.idle for shard in shards),
             notes=list(dict.fromkeys(note for shard in shards for note in shard.notes)),
         )
 
@@ -142,6 +145,8 @@ class Evaluation(_Part):
     attacks: dict[str, Verdicts] = {}
     paired: dict[str, Paired] = {}
     flags: list[Flag] = []
+    called_for: list[str] | None = None
+    """The attacks that the audit asked for, whoever ran them. Format 1 does not say."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -173,6 +178,8 @@ class Round(_Part):
     seconds: float
     bytes_sent: int
     """From all of the round's clients to the server."""
+    passes: float | None = None
+    """Through the model, for each training example of those clients. Format 1 did not count them."""
     natural: float | None = None
     robust: float | None = None
     attacked: float | None = None

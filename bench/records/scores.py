@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from bench.records.record import Evaluation, Paired, Record
+from bench.settings import Settings
 
 GROUPS = ("majority", "medium", "minority")
 # CIFAR100-LT has 31 classes above 150 training examples and 39 below 45; other data sets take its shares.
@@ -102,25 +104,32 @@ def beats_a_constant(evaluation: Evaluation) -> bool:
 def ranked_attacks(record: Record) -> list[str]:
     """The protocol's attacks within ε and, if it has any, the audit's. An extra attack must not move a rank."""
     names = [name for name in record.evaluation.norm_attacks() if name in record.settings.attacks]
-    return [*names, *_audit_attacks(record)] if names else []
+    return [*names, *audit_attacks(record.evaluation, record.settings)] if names else []
 
 
-def _audit_attacks(record: Record) -> list[str]:
-    """The audit adds `bpda` where Square has run, and otherwise `bpda-square`, at times without a flag.
+def audit_attacks(evaluation: Evaluation, settings: Settings) -> list[str]:
+    """Format 1 does not say who asked for an attack. There the audit's choice always counts, which errs low.
 
-    A record does not say who asked for an attack. Its choice therefore always counts, which errs on the low side.
+    It adds `bpda` where Square has run, and otherwise `bpda-square`, at times without a flag.
     """
-    ran = record.evaluation.attacks.keys()
-    if any(name in record.settings.attacks for name in _WITH_SQUARE):
+    if evaluation.called_for is not None:
+        return [name for name in evaluation.called_for if name in evaluation.attacks]
+    ran = evaluation.attacks.keys()
+    if any(name in settings.attacks for name in _WITH_SQUARE):
         if "bpda" in ran:
             return ["bpda"]
-        is_masked = any(flag.name == "gradient-masking" for flag in record.evaluation.flags)
+        is_masked = any(flag.name == "gradient-masking" for flag in evaluation.flags)
         return ["bpda-square"] if is_masked and "bpda-square" in ran else []
     if "bpda-square" in ran:
         return ["bpda-square"]
     # An extra attack spared the audit its own Square, and so stands in for it.
     stand_ins = [name for name in _WITH_SQUARE if name in ran]
     return ["bpda", stand_ins[0]] if stand_ins and "bpda" in ran else []
+
+
+def built_in_kind(attack: str) -> Literal["norm", "text", "paired"]:
+    """What a built-in attack of this name is, for readers that do not import it."""
+    return "paired" if attack == "advglue" else "text" if attack.startswith("textattack:") else "norm"
 
 
 def class_groups(train_counts: Sequence[int] | None) -> dict[str, list[int]]:

@@ -12,7 +12,7 @@ from bench._util.files import slug
 from bench._util.hashing import digest
 from bench.errors import BenchError
 from bench.records.record import Credit, Record, load_record, protocol_hash
-from bench.records.scores import headline
+from bench.records.scores import audit_attacks, built_in_kind, headline
 from bench.records.weights import (
     MAX_STORED_BYTES,
     checkpoint_files,
@@ -60,6 +60,11 @@ def inconsistencies(record: Record) -> list[str]:
         problems.append(f"its history does not hold the {settings.rounds} rounds of its settings")
     if len(evaluation.labels) > (settings.test_size or math.inf):
         problems.append(f"it has {len(evaluation.labels)} verdicts for a test_size of {settings.test_size}")
+    if absent := set(evaluation.called_for or ()) - evaluation.attacks.keys():
+        problems.append(f"it lacks {', '.join(sorted(absent))}, which its audit called for")
+    chosen = record.checkpoints.get(settings.checkpoint)
+    if chosen and chosen.weights_hash != record.weights_hash:
+        problems.append(f"its weights are not those of its {settings.checkpoint} checkpoint")
     return problems
 
 
@@ -74,6 +79,13 @@ def departures(record: Record) -> list[str]:
     prescribed = load_suite(record.suite, record.profile).settings(record.method)
     theirs = record.settings.model_dump(mode="json")
     problems = []
+    evaluation = record.evaluation
+    kinds = {name: each.threat for name, each in evaluation.attacks.items()} | dict.fromkeys(
+        evaluation.paired, "paired"
+    )
+    for name in (*prescribed.attacks, *audit_attacks(evaluation, prescribed)):
+        if name in kinds and kinds[name] != built_in_kind(name):
+            problems.append(f"its verdicts for {name} are of another kind of attack")
     for key, value in prescribed.model_dump(mode="json").items():
         if theirs[key] == value or _is_incidental(key, record, prescribed):
             continue

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from bench.records.record import Record
-from bench.records.scores import has_balanced_classes
+from bench.records.scores import built_in_kind, has_balanced_classes
 from bench.report.measure import WORST_CASE, Measure
 from bench.report.ranking import Place, rank
 from bench.report.row import Key, Row, assignments, group_rows, has, label_rows
@@ -38,7 +38,7 @@ class Board:
     @cached_property
     def attacks(self) -> dict[str, Kind]:
         """The protocol's attacks and any other that a row has, in the papers' order."""
-        kinds: dict[str, Kind] = {name: _expected_kind(name) for name in self.first.settings.attacks}
+        kinds: dict[str, Kind] = {name: built_in_kind(name) for name in self.first.settings.attacks}
         for evaluation in (record.evaluation for row in self.rows for record in row.records):
             kinds |= {name: verdicts.threat for name, verdicts in evaluation.attacks.items()}
             kinds |= dict.fromkeys(evaluation.paired, "paired")
@@ -137,11 +137,6 @@ def _title(row: Row) -> str:
 def _board_order(board: Board) -> tuple[str, int, str]:
     profile = board.first.profile
     return board.first.suite, -PROFILES.index(profile) if profile in PROFILES else 1, board.title
-
-
-def _expected_kind(name: str) -> Kind:
-    """For an attack that the protocol names and no row has."""
-    return "paired" if name == "advglue" else "text" if name.startswith("textattack:") else "norm"
 
 
 def _column_order(name: str) -> tuple[int, int, str]:

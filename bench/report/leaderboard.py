@@ -272,7 +272,12 @@ def _row_notes(board: Board, site: bool) -> list[Note]:
         notes.append(Note("±: the standard deviation over seeds."))
     if any(row.shipped for row in board.rows):
         notes.append(Note(words.SHIPPED))
-    for row in (place.row for place in next(iter(board.rankings.values()))):
+    rows = [place.row for place in next(iter(board.rankings.values()))]
+    if passes := [f"{name_box(row).text} {row.passes:.1f}" for row in rows if row.passes is not None]:
+        notes.append(
+            Note(f"Passes through the model for each training example in a round: {', '.join(passes)}.")
+        )
+    for row in rows:
         name = name_box(row).text
         if not site:
             notes += [Note(f"{name}: {words.flag_title(flag)}. {text}") for flag, text in row.flags.items()]

@@ -90,6 +90,13 @@ class Row:
         return next((record.credit for record in self.records if record.credit != Credit()), Credit())
 
     @cached_property
+    def passes(self) -> float | None:
+        """Through the model, for each training example in a round."""
+        counts = [entry.passes for record in self.records for entry in record.history]
+        known = [count for count in counts if count is not None]
+        return fmean(known) if known else None
+
+    @cached_property
     def cost(self) -> dict[str, float]:
         return {
             "training_seconds": fmean(math.fsum(each.seconds for each in r.history) for r in self.records),
@@ -158,7 +165,7 @@ class Row:
             "overrides": self.overrides,
             "hyperparameters": first.hyperparameters,
             "code_hash": first.code_hash,
-            "cost": self.cost,
+            "cost": {**self.cost, "passes_per_example": self.passes},
             "credit": self.credit.model_dump(),
         }
 

@@ -25,6 +25,7 @@ from bench.plugins.registry import Plugin, Registry
 from bench.plugins.versions import begin_command, declared_hash
 from bench.records.identity import changed_names
 from bench.records.record import Paired, Record
+from bench.records.scores import audit_attacks, ranked_attacks
 from bench.records.weights import find_weights
 from bench.runs import format_1
 from bench.runs.build import build_model
@@ -34,7 +35,8 @@ from bench.runs.gpus import default_device
 
 _TRIES = 4
 _BEYOND_CHANCE = 0.25
-_ELSEWHERE_SHARE = 0.03
+# On another machine, luck or rounding gives about this share of verdicts that no new try repeats.
+_ELSEWHERE_SHARE = 0.005
 _RAN_ELSEWHERE = " ran on"
 
 
@@ -92,6 +94,8 @@ def recorded_evaluator(
     split = recorded_split(record)
     if not np.array_equal(split.test.labels.numpy(), record.evaluation.labels):
         raise BenchError("The record's labels are not those of the test examples.")
+    if split.class_names != record.evaluation.class_names:
+        raise BenchError("The record's class names are not those of the data.")
     with Evaluator.open(
         recorded_model(record, checkpoint, split, plugins),
         split.test,
@@ -173,12 +177,13 @@ def _check_model_code(record: Record) -> None:
     with _needed_here():
         parts = modality_of(settings).check_model(settings)
     if record.identity is None:
-        changed = "its code" if record.model_hash not in ("", format_1.model_hash(settings)) else ""
+        changed = "its code" if record.model_hash != format_1.model_hash(settings) else ""
     elif record.model_hash != model_hash_of(parts):
         recorded = {
             name: value for name, value in record.identity.code.items() if name.startswith(model_label(""))
         }
         changed = changed_names(recorded, {model_label(name): value for name, value in parts.items()})
+        changed = changed or "its hash"
     else:
         changed = ""
     if changed:
@@ -217,18 +222,33 @@ def _is_repeatable(record: Record, *attacks: str) -> bool:
     return default_device().type == "cpu" and _is_same_machine(record) and not added_elsewhere
 
 
+def _allowance(checked: int) -> int:
+    """Three standard deviations above the usual count. It is narrow, as a record may claim to be from anywhere."""
+    usual = _ELSEWHERE_SHARE * checked
+    return math.ceil(usual + 3 * math.sqrt(usual))
+
+
 def _check_audit(evaluator: Evaluator, record: Record, attacks: dict[str, AnyAttack]) -> str:
     claimed = record.evaluation
     changed = outstanding(attacks, claimed)
     again = evaluator.evaluate(
         {name: each for name, each in attacks.items() if name not in changed}, known=claimed
     )
-    found, recorded = ({*each.attacks, *(flag.name for flag in each.flags)} for each in (again, claimed))
+    found = {*(again.called_for or ()), *(flag.name for flag in again.flags)}
+    recorded = {*audit_attacks(claimed, record.settings), *(flag.name for flag in claimed.flags)}
     if not (missing := ", ".join(sorted(found - recorded))):
         return "The audit finds nothing that the record lacks."
-    if _is_repeatable(record, *claimed.attacks, *claimed.paired) and not changed:
+    lost = _robust_count(record) - _robust_count(record.model_copy(update={"evaluation": again}))
+    is_certain = _is_repeatable(record, *claimed.attacks, *claimed.paired) and not changed
+    # Format 1 was audited by other rules, so only a loss counts against it.
+    if (is_certain and claimed.called_for is not None) or lost > _allowance(len(claimed.clean)):
         raise BenchError(f"the audit calls for {missing}, which the record lacks.")
     return f"Here, the audit also calls for {missing}."
+
+
+def _robust_count(record: Record) -> int:
+    verdicts = [record.evaluation.robust(name) for name in ranked_attacks(record)]
+    return int(np.logical_and.reduce([record.evaluation.clean, *verdicts]).sum())
 
 
 def _check_attack(
@@ -258,7 +278,7 @@ def _check_attack(
             agreed = np.flatnonzero(right == claimed[index * size : (index + 1) * size]) + index * size
             doubted = np.setdiff1d(doubted, agreed)
     repeatable = _is_repeatable(record, name) and not outstanding({name: attack}, record.evaluation)
-    if len(doubted) > (0 if repeatable else math.ceil(_ELSEWHERE_SHARE * len(rows))):
+    if len(doubted) > (0 if repeatable else _allowance(len(rows))):
         raise BenchError(
             f"the checkpoint contradicts {len(doubted)} of {len(rows)} sampled verdicts of {name} "
             f"(--seed {seed})."
@@ -269,9 +289,10 @@ def _check_attack(
 def _check_paired(evaluator: Evaluator, record: Record, name: str, attack: AnyAttack) -> str:
     claimed = record.evaluation.paired[name]
     again = Paired.model_validate(attack.judged_by(evaluator.judge, evaluator.whole(record.evaluation.clean)))
-    if again.data_hash != claimed.data_hash or not np.array_equal(again.has_original, claimed.has_original):
+    of_the_set = {"data_hash", "has_original", "kinds", "sources"}
+    if again.model_dump(include=of_the_set) != claimed.model_dump(include=of_the_set):
         raise BenchError(f"the {name} examples here are not those of the record.")
     wrong = int(((again.right != claimed.right) | (again.original_right != claimed.original_right)).sum())
-    if wrong > (0 if _is_repeatable(record, name) else _ELSEWHERE_SHARE * len(again.right)):
+    if wrong > (0 if _is_repeatable(record, name) else _allowance(len(again.right))):
         raise BenchError(f"the checkpoint contradicts {wrong} of the {len(again.right)} verdicts of {name}.")
     return f"{name} gives {len(again.right) - wrong} of its {len(again.right)} verdicts again."

@@ -35,7 +35,7 @@ def route(
                 f"'{key}' is both a setting and a field of {owners[0]}. Write suite.{key} or {owners[0]}.{key}."
             )
         if is_setting:
-            if overrides.get(key, value) != value:
+            if scope and overrides.get(key, value) != value:
                 raise BenchError(f"{key} and suite.{key} are one setting, and they are given two values.")
             for method in methods:
                 routed.settings[method][key] = value

@@ -61,7 +61,7 @@ class Training:
             if self.tracker and not self.tracker.is_due(last.round):
                 # It was tracked only for being the last.
                 state.history[-1] = Round(
-                    round=last.round, loss=last.loss, seconds=last.seconds, bytes_sent=last.bytes_sent
+                    **last.model_dump(include={"round", "loss", "seconds", "bytes_sent", "passes"})
                 )
             self.store.client_files(state, device).copy_from(store.client_files(state, device).folder)
             self.progress.say(f"Going on from round {last.round} of {store.folder}.")

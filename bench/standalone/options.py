@@ -70,7 +70,7 @@ def make_request(settings: Settings, options: Options, seed: int) -> Request:
     registry = Registry(options.plugins)
     names = options.attacks or settings.attacks
     fields = attack_fields(options.overrides or {}, names, settings, registry)
-    settings = settings.model_copy(update={"attack_fields": fields})
+    settings = settings.model_copy(update={"attack_fields": fields, "attacks": tuple(names)})
     attacks = {name: registry.attack(name, fields) for name in names}
     for attack in attacks.values():
         attack.check(settings)

@@ -15,6 +15,7 @@ from bench._util.seeding import seeded
 from bench.core.classifier import Classifier, eval_mode, frozen
 from bench.core.client import Client
 from bench.core.defence import Defence
+from bench.core.passes import counting_passes
 from bench.core.server import Server, Tensors, Update
 from bench.core.slicing import is_out_of_memory, slicer_for
 from bench.data.split import Split
@@ -103,7 +104,11 @@ class Federation:
                 )
                 yield update
 
-        with seeded(self.seed, "server", server.round), self._server_self(server):
+        with (
+            seeded(self.seed, "server", server.round),
+            self._server_self(server),
+            counting_passes() as passes,
+        ):
             self.defence.aggregate(updates(), server)
         if len(losses) != len(cohort):
             raise BenchError(f"{self.defence.name}: aggregate() must iterate over all of its updates.")
@@ -116,6 +121,7 @@ class Federation:
             loss=float(np.average(losses, weights=sizes)),
             seconds=round(time.perf_counter() - started, 3),
             bytes_sent=sum(bytes_sent),
+            passes=round(passes.examples / sum(sizes), 3),
         )
 
     def deploy(self, server: Server) -> Tensors:

@@ -290,3 +290,16 @@ def test_a_run_with_textattack(cli, tmp_path):
     assert result.returncode == 0, result.stderr
     scores = load_record(record_paths(tmp_path / "runs")[0]).scores
     assert scores["textattack:deepwordbug"] < scores["natural"] and "worst_case" not in scores
+
+
+@pytest.mark.parametrize(("suffix", "flagged"), [("", True), (" indeed", False)])
+def test_an_edit_attack_that_changes_nothing_is_flagged(suffix, flagged):
+    class Append(EditAttack):
+        name = "append"
+
+        def propose(self, predict, examples, notes):
+            return [(text + suffix,) for (text,) in examples.texts]
+
+    evaluation = evaluate({"append": Append()}, [("good film",), ("film",)] * 3, [1, 0] * 3)
+    assert evaluation.robust("append").all()
+    assert ("idle-attack" in [flag.name for flag in evaluation.flags]) == flagged

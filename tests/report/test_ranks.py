@@ -98,6 +98,13 @@ def test_the_audit_s_attacks_count(protocol, others, flags, score):
     assert ranking([record], "fat")["score"] == score
 
 
+@pytest.mark.parametrize(("called_for", "score"), [([], 0.5), (["bpda"], 0.1)])
+def test_a_record_that_names_the_audit_s_attacks_is_ranked_by_just_those(called_for, score):
+    record = make_record(attacks=dict.fromkeys(WITH_AA, first(50)) | {"bpda": first(10)})
+    record.evaluation.called_for = called_for
+    assert ranking([record], "fat")["score"] == score
+
+
 def test_an_extra_threat_does_not_become_the_main_ranking():
     def record(method, edited, **extra):
         attacks = {"textattack:pruthi": Verdicts(threat="text", right=first(edited)), **extra}

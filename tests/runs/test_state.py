@@ -1,6 +1,7 @@
 """What lasts over rounds, where it may be kept, and what a kill does to it."""
 
 import gc
+import re
 from pathlib import Path
 
 import pytest
@@ -250,3 +251,14 @@ def test_misuse_of_the_seams_is_named(statement, message):
         launch(
             "mine", plugins=plugin(f"    def before_training(self, model, client):\n        {statement}\n")
         )
+
+
+def test_extra_steps_inside_the_loss_show_as_passes(cli):
+    body = "    def loss(self, model, batch, client):\n"
+    body += "        for _ in range(5):\n            model.features(batch.x)\n"
+    body += "        return super().loss(model, batch, client)\n"
+    assert [entry.passes for entry in launch("mine", plugins=plugin(body)).history] == [6, 6, 6]
+    assert launch("fedpgd").history[0].passes == 2
+    report = " ".join(cli("report").stdout.split())
+    assert re.search(r"in a round: .*mine[^.]* 6\.0", report)
+    assert [row["cost"]["passes_per_example"] for row in bench.results() if row["method"] == "fedpgd"] == [2]
