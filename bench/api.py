@@ -33,7 +33,7 @@ def evaluate(
     sheet: str | Path | None = None,
     plot: str | Path | None = None,
     tokenizer: Any = None,
-    max_length: int = 256,
+    max_length: int | None = None,
     eps_unit: Literal["absolute", "rms"] = "absolute",
     plugins: Sequence[str | Path] = (),
     overrides: Mapping[str, Any] | None = None,

@@ -28,7 +28,9 @@ def evaluate(
     input_column: Annotated[list[str] | None, typer.Option(help="Of images or texts; two for pairs.")] = None,
     label_column: Annotated[str | None, typer.Option(help="The column of classes.")] = None,
     image_size: Annotated[int | None, typer.Option(help="Resize and crop image files to this side.")] = None,
-    max_length: Annotated[int | None, typer.Option(help="Cut texts at this many tokens.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(help="Cut texts here, and not at the model's limit.")
+    ] = None,
     eps_unit: Annotated[str | None, typer.Option(help="For text: absolute, or rms.")] = None,
     plugin: Annotated[
         list[Path] | None, typer.Option(help="A file with attacks, or the run's defence.")

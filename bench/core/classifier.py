@@ -25,6 +25,10 @@ class Classifier(nn.Module):
     head: nn.Module
     weights_file = "model.safetensors"
     """The file that `save` writes the weights to."""
+    called = "The model is called as a Classifier."
+    """How the model is called, in whole sentences, for a result to say."""
+    unattackable: str | None = None
+    """Why nothing can be added to what `embed` gives, if that is so. Edits to a text can still be judged."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

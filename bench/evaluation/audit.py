@@ -39,6 +39,8 @@ class Audit:
 
     def probe(self) -> AnyAttack | None:
         """Looks for gradient masking in a sample, and returns the attack that it calls for, if any."""
+        if self.judge.model.unattackable:
+            return None
         cheap = modality_of(self.trial.settings).cheap_passes
         ran = self._attacks_that_ran()
         if not self._is_suspect(ran, cheap) or not self.evaluation.norm_attacks():

@@ -5,15 +5,59 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
+from torchvision.transforms.functional import to_pil_image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from bench.errors import BenchError
 from bench.loading.hub_models import load_config, model_file, reading, revision
 
 
-class HubImageModel(nn.Module):
-    """Resizes pixels in [0, 1] to the model's input, and normalises them as its image processor does."""
+class ProcessedModel(nn.Module):
+    """A trained classifier behind its own processor, which resizes, crops and normalises."""
+
+    input_dtype = torch.float32
+
+    def __init__(self, network: Any, processor: Any, channels: int) -> None:
+        super().__init__()
+        self.network = network
+        self.processor = processor
+        self.channels = channels
+        # The processor's two ways are compared on a picture whose channels and corners all differ.
+        ramp = torch.linspace(0, 1, 64).expand(64, 64)
+        picture = torch.stack([ramp, ramp.T, 1 - ramp])[None, :channels]
+        expected = _from_8_bit(processor, picture)
+        if (self._from_floats(picture) - expected).abs().mean() > 0.05 * expected.std():
+            raise BenchError(
+                f"{type(processor).__name__} treats floats and 8-bit images differently, so it cannot be given "
+                "adversarial images. Write a function that returns the model with its preprocessing inside."
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.expand(-1, self.channels, -1, -1) if x.shape[1] == 1 else x
+        values = self._from_floats(x)
+        # Resizing 8-bit images rounds and clips. An owner's images are such, and get just that treatment.
+        levels = 255 * x.data
+        is_8_bit = ((levels - levels.round().clamp(0, 255)).abs() < 1e-3).flatten(1).all(1)
+        if is_8_bit.any():
+            exact = values.data.clone()
+            exact[is_8_bit] = _from_8_bit(self.processor, x.data[is_8_bit]).to(exact)
+            values = exact + (values - values.data)
+        logits: Tensor = self.network(pixel_values=values.to(self.network.dtype)).logits
+        return logits
+
+    def _from_floats(self, x: Tensor) -> Tensor:
+        if hasattr(self.processor, "val_transforms"):  # timm's, which takes tensors in [0, 1].
+            answer = self.processor(x, return_tensors="pt")
+        else:
+            answer = self.processor(255 * x, return_tensors="pt", input_data_format="channels_first")
+        values: Tensor = answer["pixel_values"].to(x)
+        return values
+
+
+class FineTunedModel(nn.Module):
+    """A model to train. It sees the whole image, resized to its input and normalised as its processor does."""
 
     scale: Tensor
     offset: Tensor
@@ -22,14 +66,8 @@ class HubImageModel(nn.Module):
         super().__init__()
         self.network = network
         # Read off black and white, since each processor has its own names for its scaling.
-        black, white = (
-            processor(
-                torch.full((channels, 64, 64), value, dtype=torch.uint8),
-                return_tensors="pt",
-                input_data_format="channels_first",
-            )["pixel_values"].float()
-            for value in (0, 255)
-        )
+        black = _from_8_bit(processor, torch.zeros(1, channels, 64, 64))
+        white = _from_8_bit(processor, torch.ones(1, channels, 64, 64))
         self.size = tuple(black.shape[-2:]) if getattr(processor, "do_resize", True) else None
         self.register_buffer("offset", black.mean((2, 3), keepdim=True), persistent=False)
         self.register_buffer("scale", (white - black).mean((2, 3), keepdim=True), persistent=False)
@@ -40,6 +78,12 @@ class HubImageModel(nn.Module):
             x = nn.functional.interpolate(x, self.size, mode="bilinear", antialias=shrinks)
         logits: Tensor = self.network(pixel_values=x * self.scale + self.offset).logits
         return logits
+
+
+def _from_8_bit(processor: Any, x: Tensor) -> Tensor:
+    pictures = [to_pil_image(each) for each in (255 * x).round().to("cpu", torch.uint8)]
+    values: Tensor = processor(pictures, return_tensors="pt")["pixel_values"].float()
+    return values
 
 
 def check_hub_model(name: str) -> str:
@@ -53,15 +97,20 @@ def check_hub_model(name: str) -> str:
 
 def load_hub_model(name: str, classes: int | None = None) -> tuple[nn.Module, list[str] | None]:
     """With `classes`, a model to train, whose head may be new. Without, the trained one and its labels."""
-    version, config = check_hub_model(name), load_config(name)
+    version = check_hub_model(name)
+    config = load_config(name)
     options: dict[str, Any] = {
         "revision": None if Path(name).is_dir() else version,
         "trust_remote_code": False,
     }
     if classes is not None:
         config.num_labels = classes
+    # Before version 5, the default processors work in NumPy, and so have no gradient.
+    in_torch: dict[str, Any] = {}
+    if classes is None and transformers.__version__.startswith("4."):
+        in_torch["use_fast"] = True
     with reading(name):
-        processor = AutoImageProcessor.from_pretrained(name, **options)
+        processor = AutoImageProcessor.from_pretrained(name, **options, **in_torch)
         network, report = AutoModelForImageClassification.from_pretrained(
             name,
             config=config,
@@ -70,7 +119,8 @@ def load_hub_model(name: str, classes: int | None = None) -> tuple[nn.Module, li
             output_loading_info=True,
             **options,
         )
-        model = HubImageModel(network, processor, getattr(config, "num_channels", 3))
+        wrapper = ProcessedModel if classes is None else FineTunedModel
+        model = wrapper(network, processor, getattr(config, "num_channels", 3))
     missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
     if classes is None and missing:
         raise BenchError(

@@ -85,8 +85,10 @@ def reading(name: str) -> Iterator[None]:
         yield
     except BenchError:
         raise
-    except Exception as error:  # The Hub's client and each file format have their own types.
+    except OSError as error:
         raise _unavailable(name, error) from error
+    except Exception as error:  # Each file format has its own types.
+        raise BenchError(f"Cannot load the model '{name}'. {type(error).__name__}: {error!s:.400}") from error
     finally:
         logging.set_verbosity(level)
         if hide_bars:

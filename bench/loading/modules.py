@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bench._util.seeding import seeded
+from bench._util.tensor_files import load_tensors, save_tensors
 from bench.core.classifier import Classifier, untouched
 from bench.errors import BenchError
-from bench.loading.probing import find_convention, logits_of
+from bench.loading.probing import find_convention
 
 
 class UserClassifier(Classifier):
-    """`network` stays whole, so its weights keep their names. Build this inside `borrowed(network)`."""
+    """`network` stays whole, so its weights keep their names. Build this inside `borrowed(network)`.
+
+    It is tried on noise, and on `real` images if there are any.
+    """
 
     def __init__(
         self,
@@ -24,6 +29,7 @@ class UserClassifier(Classifier):
         layout: str = "chw",
         *,
         sure: bool = True,
+        real: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.training = network.training if _has_modes(network) else False
@@ -33,9 +39,12 @@ class UserClassifier(Classifier):
         self.model = nn.Identity() if self._graph else network
         with seeded("user model"):
             probe = torch.rand(8, *shape).to(self.device)
+            if real is not None:
+                probe = torch.cat([probe, real.to(probe)])
             self.convention = find_convention(network, probe, classes, layout, sure=sure)
             with torch.no_grad():
                 self.classes = self(probe[:2]).shape[1]
+                self.called = self.convention.words(network, probe[:2])
             self._head_name = self._find_head(probe[:2])
 
     @property
@@ -52,23 +61,40 @@ class UserClassifier(Classifier):
         return nn.Identity() if self._head_name is None else self.network.get_submodule(self._head_name)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return logits_of(self.network, self.convention, x)
+        return self.convention.logits(self.network, x)
 
     def features(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if self._head_name is None:
             return self.forward(x)
-        features = []
-        for batch, real in self.convention.batches(x):
+
+        def head_input(batch: Tensor) -> Tensor:
             with _linear_calls(self.head) as calls:
-                self.convention.outputs(self.network, batch)
-            features.append(calls[-1][1][:real])
-        return torch.cat(features)
+                self.network(batch)
+            return calls[-1][1]
+
+        return self.convention.rows(self.network, head_input, x)
+
+    def save(self, folder: Path) -> None:
+        """With the frozen weights, so that the file is the whole model."""
+        save_tensors(folder / self.weights_file, self._frozen_weights() | self.shared())
+
+    def load(self, folder: Path) -> None:
+        """Frozen weights that the file lacks stay as they were built."""
+        stored = load_tensors(folder / self.weights_file)[0]
+        for name, weight in self._frozen_weights().items():
+            if name in stored and stored[name].shape == weight.shape:
+                weight.copy_(stored.pop(name))
+        self.load_shared(stored)
+
+    def _frozen_weights(self) -> dict[str, Tensor]:
+        weights = self.named_parameters(remove_duplicate=False)
+        return {name: weight.detach() for name, weight in weights if not weight.requires_grad}
 
     def _find_head(self, x: Tensor) -> str | None:
         batch = self.convention.batches(x)[0][0]
         with torch.no_grad():
             with _linear_calls(self.network) as calls:
-                logits = self.convention.logits(self.network, batch).log_softmax(1)
+                logits = self.convention.reading.logits(self.network, batch).log_softmax(1)
             for name, features in reversed(calls):
                 own = self.network.get_submodule(name)(features).float()
                 if own.shape == logits.shape and torch.allclose(own.log_softmax(1), logits, 1e-4, 1e-5):

@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from bench._util.seeding import seeded
 from bench.errors import BenchError
-from bench.loading.conventions import Convention, Key
+from bench.loading.conventions import Convention
+from bench.loading.gradients import find_way
+from bench.loading.scores import Key, Reading, candidates
 from bench.plugins.files import describe
 
 _FIXED_SIZES = (1, 2, 4, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 200, 256, 500, 512)
@@ -18,23 +21,20 @@ _LARGEST_PROBE = 1 << 24
 _SCORE_NAMES = ("logits", "logit", "scores", "probs", "probabilities")
 
 
-def logits_of(network: nn.Module, convention: Convention, x: Tensor) -> Tensor:
-    return torch.cat([convention.logits(network, batch)[:real] for batch, real in convention.batches(x)])
-
-
 def find_convention(network: nn.Module, x: Tensor, classes: int, layout: str, *, sure: bool) -> Convention:
-    """`x` is eight inputs as N×C×H×W, and `layout` how the data gave them.
+    """`x` is eight or more inputs as N×C×H×W, and `layout` how the data gave them.
 
     If `sure`, the user passes the model that layout. The model must be frozen and in evaluation mode.
     """
     with torch.no_grad():
         convention = _find_input(network, x, layout)
-        convention = replace(convention, key=_find_key(network, convention, x, classes))
-        if layout == "hwc" and x.shape[1] > 1 and not sure:
-            _check_axes(network, convention, x)
-        convention = replace(convention, scores=_find_scores(network, convention, x))
-        _check_independent(network, convention, x)
-    return replace(convention, gradient=_find_gradient(network, convention, x))
+        convention = replace(convention, reading=Reading(_find_key(network, convention, x, classes)))
+        if layout == "hwc" and x.shape[1] > 1:
+            _check_axes(network, convention, x, sure=sure)
+        if _gives_probabilities(network, convention, x):
+            convention = replace(convention, reading=replace(convention.reading, probabilities=True))
+        _check_independent(network, convention, x[:8])
+    return replace(convention, gradient=find_way(network, partial(convention.logits, network), x[:2]))
 
 
 def _arrangements(x: Tensor, layout: str) -> list[str]:
@@ -47,7 +47,10 @@ def _arrangements(x: Tensor, layout: str) -> list[str]:
 def _conventions(network: nn.Module, x: Tensor, layout: str) -> Iterator[Convention]:
     own = (tensor.dtype for tensor in network.state_dict().values() if isinstance(tensor, Tensor))
     floats = [dtype for dtype in own if dtype.is_floating_point]
-    dtypes = dict.fromkeys([*floats[:1], torch.float32, *floats])
+    declared = getattr(network, "input_dtype", None)
+    dtypes = dict.fromkeys(
+        [declared] if isinstance(declared, torch.dtype) else [*floats[:1], torch.float32, *floats]
+    )
     for size in (None, *(size for size in _FIXED_SIZES if size * x[0].numel() <= _LARGEST_PROBE)):
         for arrangement in _arrangements(x, layout):
             for dtype in dtypes:
@@ -56,7 +59,7 @@ def _conventions(network: nn.Module, x: Tensor, layout: str) -> Iterator[Convent
 
 def _try(network: nn.Module, convention: Convention, x: Tensor) -> None:
     for rows in (x[:1],) if convention.batch_size else (x[:5], x[:2]):
-        convention.outputs(network, convention.batches(rows)[0][0])
+        convention.logits(network, rows)
 
 
 def _find_input(network: nn.Module, x: Tensor, layout: str) -> Convention:
@@ -73,7 +76,8 @@ def _find_input(network: nn.Module, x: Tensor, layout: str) -> Convention:
 
 
 def _find_key(network: nn.Module, convention: Convention, x: Tensor, classes: int) -> Key:
-    found = convention.outputs(network, convention.batches(x)[0][0])
+    batch = convention.batches(x)[0][0]
+    found = candidates(network(batch), batch)
     if len(found) == 1:
         return next(iter(found))
     if named := [key for name in _SCORE_NAMES for key in found if str(key).lower() == name]:
@@ -95,52 +99,55 @@ def _find_key(network: nn.Module, convention: Convention, x: Tensor, classes: in
     )
 
 
-def _check_axes(network: nn.Module, convention: Convention, x: Tensor) -> None:
+def _check_axes(network: nn.Module, convention: Convention, x: Tensor, *, sure: bool) -> None:
     """A model that flattens its input takes either order of the axes, and is right on one of them only."""
-    other = replace(convention, arrangement="chw")
-    if convention.arrangement == "hwc":
-        try:
-            if _close(logits_of(network, other, x), logits_of(network, convention, x), 1e-4):
-                return
-        except Exception:
-            return
-    elif convention.arrangement != "flat":
+    if convention.arrangement == "flat":
+        raise BenchError(
+            "The images are N×H×W×C and the model takes flat rows, whose colours may come first or last. "
+            "Flatten the images as the model was trained on them."
+        )
+    if sure or convention.arrangement != "hwc":
         return
-    raise BenchError(
-        "The images are N×H×W×C, and the model takes both that and N×C×H×W, with different answers. Save "
-        "them as N×C×H×W, and permute inside the model if it wants the channels last."
-    )
+    try:
+        other = replace(convention, arrangement="chw").logits(network, x)
+    except Exception:
+        return
+    if not _close(other, convention.logits(network, x), 1e-4):
+        raise BenchError(
+            "The images are N×H×W×C, and the model takes both that and N×C×H×W, with different answers. Save "
+            "them as N×C×H×W, and permute inside the model if it wants the channels last."
+        )
 
 
-def _find_scores(network: nn.Module, convention: Convention, x: Tensor) -> str:
-    def answer(how: Convention, inputs: Tensor) -> Tensor:
+def _gives_probabilities(network: nn.Module, convention: Convention, x: Tensor) -> bool:
+    def answer(inputs: Tensor) -> Tensor:
         with seeded("answer"):
-            return how.outputs(network, how.batches(inputs)[0][0])[how.key].float()
+            return convention.rows(network, partial(convention.reading.scores, network), inputs).float()
 
-    scores, squashed = answer(convention, x), replace(convention, scores="squashed")
+    scores = answer(x)
     if scores.min() < 0 or scores.max() > 1:
-        return "logits"
-    with suppress(ValueError):
-        before = answer(squashed, x)
-        if _close(before.sigmoid(), scores, 1e-2) or _close(before.softmax(1), scores, 1e-2):
-            return "squashed"
+        return False
+    if convention.reading.unsquashed(network, convention.batches(x)[0][0])[1] is not None:
+        return True
     if scores.shape[1] > 1:
-        return "probabilities" if (scores.sum(1) - 1).abs().max() < 2e-2 else "logits"
+        return bool((scores.sum(1) - 1).abs().max() < 2e-2)
     # One number in [0, 1] is a logit (cut at 0) or a probability (cut at 0.5). Only a logit can leave it.
     with suppress(Exception):
         for far in (1e3 * (x - 0.5), 1e3 * (0.5 - x)):
-            scores = torch.cat([scores, answer(convention, far).nan_to_num(0.5)])
-    return "logits" if scores.min() < 0 or scores.max() > 1 else "probabilities"
+            scores = torch.cat([scores, answer(far).nan_to_num(0.5)])
+    return bool(scores.min() >= 0 and scores.max() <= 1)
 
 
 def _check_independent(network: nn.Module, convention: Convention, x: Tensor) -> None:
     def logits(inputs: Tensor) -> Tensor:
         with seeded("company"):
-            return logits_of(network, convention, inputs)
+            return convention.logits(network, inputs)
 
-    expected, changed = logits(x), x.clone()
+    expected = logits(x)
+    changed = x.clone()
     changed[::2] = x[::2] ** 4 * torch.tensor([0.1, 0.3, 0.6, 1.0], device=x.device).view(4, 1, 1, 1)
-    changed[0], changed[6] = 0, 1
+    changed[0] = 0
+    changed[6] = 1
     noise = (logits(x) - expected).abs().max()
     rounding = math.sqrt(torch.finfo(convention.dtype).eps) if convention.dtype.itemsize < 4 else 1e-4
     if (logits(changed) - expected)[1::2].abs().max() > 4 * noise + rounding * expected.abs().max():
@@ -149,15 +156,6 @@ def _check_independent(network: nn.Module, convention: Convention, x: Tensor) ->
             "verdict of its own. Look for BatchNorm without running statistics or traced in training mode, a "
             "softmax over dim=0, or a mean, a minimum or a maximum over the batch."
         )
-
-
-def _find_gradient(network: nn.Module, convention: Convention, x: Tensor) -> str:
-    for way in ("plain", "forced"):
-        with suppress(Exception), torch.enable_grad():
-            leaf = x[:2].clone().requires_grad_()
-            torch.autograd.grad(logits_of(network, replace(convention, gradient=way), leaf).sum(), leaf)
-            return way
-    return "none"
 
 
 def _close(one: Tensor, other: Tensor, tolerance: float) -> bool:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from bench.errors import BenchError, unknown
 from bench.loading.pixels import Archive
 
-Weights = dict[str, Tensor]
+Weights = dict[str, Any]
+"""Mostly tensors. Quantised layers and `get_extra_state` put other values in a state dict."""
 
 _WRAPPERS = ("module", "_orig_mod")
 _OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -29,7 +30,7 @@ def load_weights(network: nn.Module, source: str) -> list[str]:
     path, own = Path(file), network.state_dict()
     if not path.is_file():
         raise BenchError(f"There is no weights file {path}.")
-    stored = _plain(dict(_tensors(_read(path, list(own)))))
+    stored = _plain(dict(_entries(_read(path, list(own)))))
     if key:
         chosen = {
             name.removeprefix(f"{key}."): each for name, each in stored.items() if name.startswith(f"{key}.")
@@ -37,7 +38,8 @@ def load_weights(network: nn.Module, source: str) -> list[str]:
         if not chosen:
             raise unknown(f"entry of {path}", key, {name.split(".")[0] for name in stored})
         stored = chosen
-    if not stored:
+    tensors = [name for name, each in stored.items() if isinstance(each, Tensor)]
+    if not tensors:
         raise BenchError(f"{path} holds no tensors. Save the model's state_dict().")
 
     # The model may be the stored one inside a wrapper, such as Sequential(Normalize(...), net).
@@ -47,9 +49,7 @@ def load_weights(network: nn.Module, source: str) -> list[str]:
         if prefixes := _prefixes(holder.state_dict(), stored):
             return _load(holder, stored, prefixes, path)
     lacking = next((name for name in _plain(own) if name not in stored), "its weights")
-    raise BenchError(
-        f"{path} does not fit the model: it lacks {lacking}, and begins with {next(iter(stored))}."
-    )
+    raise BenchError(f"{path} does not fit the model: it lacks {lacking}, and begins with {tensors[0]}.")
 
 
 def _read(path: Path, names: list[str]) -> Any:
@@ -103,12 +103,11 @@ def _read_arrays(archive: Archive, names: list[str]) -> Weights:
     return {name: stored[f"arr_{index}"] for index, name in enumerate(names)}
 
 
-def _tensors(value: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield prefix.removesuffix("."), value
-    elif isinstance(value, Mapping) and depth < 5:
+def _entries(value: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and depth < 5:
         for key, each in value.items():
-            yield from _tensors(each, f"{prefix}{key}.", depth + 1)
+            yield f"{prefix}{key}", each
+            yield from _entries(each, f"{prefix}{key}.", depth + 1)
 
 
 def _plain_name(name: str) -> str:
@@ -116,16 +115,27 @@ def _plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _plain(weights: Mapping[str, Tensor]) -> Weights:
-    return {_plain_name(name): tensor for name, tensor in weights.items()}
+def _plain(weights: Weights) -> Weights:
+    return {_plain_name(name): value for name, value in weights.items()}
 
 
-def _prefixes(own: Mapping[str, Tensor], stored: Weights) -> list[str]:
+def _same(one: object, other: object) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return torch.equal(one, other)
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return _same(list(one.items()), list(other.items()))
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return type(one) is type(other) and one == other
+
+
+def _prefixes(own: Weights, stored: Weights) -> list[str]:
     """The prefixes under which `stored` has all of the model's tensors. Tied ones need only one name."""
     aliases: dict[object, list[str]] = {}
-    for name, tensor in _plain(own).items():
+    for name, value in _plain(own).items():
         if not name.endswith(_COUNTER):
-            aliases.setdefault((tensor.data_ptr() or name, tensor.shape), []).append(name)
+            place = (value.data_ptr() or name, value.shape) if isinstance(value, Tensor) else name
+            aliases.setdefault(place, []).append(name)
     first = next(iter(aliases.values()), [])
     tried = dict.fromkeys(
         key.removesuffix(name) for key in stored for name in first if f".{key}".endswith(f".{name}")
@@ -144,20 +154,27 @@ def _load(holder: nn.Module, stored: Weights, prefixes: list[str], path: Path) -
         for prefix in prefixes
     )
     for other in others:
-        if not all(torch.equal(tensor, other.get(name, tensor)) for name, tensor in first.items()):
+        if not all(_same(value, other.get(name, value)) for name, value in first.items()):
             choices = " or ".join(f"{path}:{prefix.removesuffix('.')}" for prefix in prefixes)
             raise BenchError(f"{path} holds several models that fit. Choose one with --weights {choices}.")
-    for name, tensor in first.items():
-        if tensor.shape != own[name].shape and not name.endswith(_COUNTER):
+    for name, value in first.items():
+        there = tuple(getattr(value, "shape", ()))
+        here = tuple(getattr(own[name], "shape", ()))
+        if there != here and not name.endswith(_COUNTER):
             raise BenchError(
-                f"{path} does not fit the model: {name} is {tuple(tensor.shape)} there, and "
-                f"{tuple(own[name].shape)} in the model."
+                f"{path} does not fit the model: {name} is {there} there, and {here} in the model."
             )
     used = {prefix + _plain_name(name) for prefix in prefixes for name in first}
-    unused = [name for name in stored if name not in used]
+    within_used = tuple(f"{name}." for name in used)
+    tensors = (name for name, each in stored.items() if isinstance(each, Tensor))
+    unused = [name for name in tensors if name not in used and not name.startswith(within_used)]
     if surplus := [
         name for name in unused if name.startswith(prefixes[0]) and "." in name[len(prefixes[0]) :]
     ]:
         raise BenchError(f"{path} does not fit the model, which has no place for {surplus[0]}.")
-    holder.load_state_dict(first, strict=False)
+    own.update(first)  # It carries the layers' versions, by which quantised ones read their entries.
+    try:
+        holder.load_state_dict(own, strict=False)
+    except Exception as error:  # A layer may load itself, and fail in any way.
+        raise BenchError(f"{path} does not fit the model: {error}") from error
     return [name for name in unused if not re.search("optim|schedul|scaler|callback|rng", name)]

@@ -94,6 +94,8 @@ def assess(subject: Subject, request: Request, progress: Progress) -> Result:
         evaluation=evaluation,
         rows=subject.rows,
         classes_matched=subject.matched,
+        model_called="The model is called as in its run." if record else subject.model.called,
+        precision=_precision(subject.model),
         curve=curve,
         data_notes=subject.notes,
         suite=record.suite if record else None,
@@ -102,6 +104,15 @@ def assess(subject: Subject, request: Request, progress: Progress) -> Result:
     if "plot" in files:
         saving.plot_curve(files["plot"], result)
     return result
+
+
+def _precision(model: Classifier) -> str:
+    """The types of the weights. A quantised layer keeps its type as an entry of its own."""
+    values = model.state_dict().values()
+    dtypes = {each.dtype for each in model.parameters()}
+    dtypes |= {each for each in values if isinstance(each, torch.dtype)}
+    dtypes |= {each.dtype for each in values if isinstance(each, torch.Tensor) and each.is_quantized}
+    return " and ".join(sorted(str(each).removeprefix("torch.") for each in dtypes)) or "unknown"
 
 
 def _sweep(evaluator: Evaluator, evaluation: Evaluation, request: Request) -> dict[float, float]:

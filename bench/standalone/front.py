@@ -1,13 +1,14 @@
 """The steps of `bench eval` and `bench.evaluate`, from their arguments to a result."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from bench._util.progress import Progress
 from bench.errors import BenchError
 from bench.loading.pixels import Pixels
 from bench.plugins.versions import begin_command
 from bench.settings import Settings
-from bench.standalone.assessment import Subject, assess
+from bench.standalone.assessment import Request, Subject, assess
 from bench.standalone.inputs import Inputs, open_inputs
 from bench.standalone.networks import Network, check_model_name, load_network
 from bench.standalone.options import Options, make_request, make_settings
@@ -48,14 +49,33 @@ def evaluate(model: str | Network, data: str | Inputs | None, options: Options, 
         assert run is not None
         opened = nullcontext(run.own_subject(options))
     elif run:
-        opened = paired(run.network(inputs, options), inputs, settings, options)
+        opened = paired(run.network(inputs, options), inputs, options)
     elif isinstance(model, str):
-        opened = paired(load_network(model, inputs, options, progress), inputs, settings, options)
+        opened = paired(load_network(model, inputs, options, progress), inputs, options)
     else:
-        opened = paired(model, inputs, settings, options)
+        opened = paired(model, inputs, options)
     with opened as subject:
-        progress.say(f"{', '.join(request.attacks)} on {len(subject.examples)} examples of {subject.data}")
+        if subject.model.unattackable:
+            subject, request = _without_embedding_attacks(subject, request, options)
+        progress.say(
+            f"{', '.join(request.attacks) or 'natural'} on {len(subject.examples)} examples of {subject.data}"
+        )
         return assess(subject, request, progress)
+
+
+def _without_embedding_attacks(
+    subject: Subject, request: Request, options: Options
+) -> tuple[Subject, Request]:
+    """The default attacks are left out with a note. Those that were asked for are refused."""
+    others = {name: attack for name, attack in request.attacks.items() if not attack.has_radius}
+    if len(others) == len(request.attacks):
+        return subject, request
+    reason = f"The model's embeddings cannot be attacked: {subject.model.unattackable}."
+    if options.attacks or request.sweep:
+        raise BenchError(
+            f"{reason} Name no attack for its natural accuracy, or a text attack such as textattack:deepwordbug."
+        )
+    return replace(subject, notes=(*subject.notes, reason)), replace(request, attacks=others)
 
 
 def _reading(data: str, options: Options, run: TrainedRun | None) -> Settings:

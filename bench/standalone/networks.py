@@ -33,6 +33,7 @@ class Network:
     """Of the run that trained it."""
     in_memory: bool = False
     """Its owner then passes the images as it takes them."""
+    notes: tuple[str, ...] = ()
 
 
 def check_model_name(name: str, weights: str | None) -> None:
@@ -56,7 +57,7 @@ def load_network(name: str, inputs: Inputs, options: Options, progress: Progress
         from bench.loading.hub_image_models import load_hub_model
 
         module, names = load_hub_model(name)
-        network = Network(module, names=names)
+        network = Network(module, names=names, notes=("Images go through the model's own processor.",))
     else:
         from bench.text.models import load_text_model
 

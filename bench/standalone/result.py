@@ -27,6 +27,10 @@ class Result:
     """Which of the data's examples those are."""
     classes_matched: str
     """How the data's classes were matched to the model's outputs, such as "by name"."""
+    model_called: str
+    """What the model was given, and how its answer was read."""
+    precision: str
+    """Of the model's weights, such as "float32". Verdicts are given at it."""
     curve: dict[float, float]
     """The worst-case accuracy at each ε of a sweep."""
     data_notes: tuple[str, ...] = ()
@@ -78,6 +82,8 @@ class Result:
             "eps_unit": self.eps_unit,
             "class_names": self.evaluation.class_names,
             "classes_matched": self.classes_matched,
+            "model_called": self.model_called,
+            "precision": self.precision,
             "flag_details": self.flags,
             "notes": self.notes,
             "curve": [{"eps": eps, "worst_case": accuracy} for eps, accuracy in self.curve.items()],
@@ -111,7 +117,8 @@ class Result:
             "The audit raised no flag."
         ]
         matched = f"Classes were matched to the model's outputs {self.classes_matched}."
-        return "\n\n".join([*parts, "\n".join([matched, *audit, *self.notes])])
+        called = f"{self.model_called} The precision of its weights is {self.precision}."
+        return "\n\n".join([*parts, "\n".join([called, matched, *audit, *self.notes])])
 
 
 def _table(lines: list[list[str]], headers: list[str]) -> str:

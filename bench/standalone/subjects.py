@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bench._util.seeding import seeded
 from bench.core.classifier import Classifier
@@ -14,7 +15,6 @@ from bench.loading.labels import class_count
 from bench.loading.matching import Outputs, match_labels
 from bench.loading.modules import UserClassifier, borrowed
 from bench.loading.pixels import LazyExamples, Pixels
-from bench.settings import Settings
 from bench.standalone.assessment import Subject
 from bench.standalone.inputs import Inputs
 from bench.standalone.networks import Network
@@ -22,7 +22,7 @@ from bench.standalone.options import Options
 
 
 @contextmanager
-def paired(network: Network, inputs: Inputs, settings: Settings, options: Options) -> Iterator[Subject]:
+def paired(network: Network, inputs: Inputs, options: Options) -> Iterator[Subject]:
     """The network comes back as it was when the context ends."""
     x = inputs.x
     with borrowed(network.module, copy_weights=isinstance(x, Pixels)):
@@ -31,11 +31,14 @@ def paired(network: Network, inputs: Inputs, settings: Settings, options: Option
             model = network.module
         elif isinstance(x, Pixels):
             classes = max(2, len(names or ()) or class_count(inputs.labels))
-            model = UserClassifier(network.module, x.shape, classes, x.layout, sure=network.in_memory)
+            real = _some_images(x)
+            model = UserClassifier(
+                network.module, x.shape, classes, x.layout, sure=network.in_memory, real=real
+            )
         else:
             from bench.text.models import output_names, wrap_text_model
 
-            model = wrap_text_model(network.module, network.tokenizer, settings.max_length)
+            model = wrap_text_model(network.module, network.tokenizer, options.max_length, x)
             names = names or output_names(network.module)
 
         declared = bool(options.classes or network.record)
@@ -50,8 +53,25 @@ def paired(network: Network, inputs: Inputs, settings: Settings, options: Option
             inputs.origin,
             match.how,
             network.record,
-            inputs.notes,
+            (*inputs.notes, *network.notes, *_length_notes(model, examples)),
         )
+
+
+def _some_images(x: Pixels) -> Tensor:
+    rows = np.unique(np.linspace(0, x.size - 1, 8).astype(np.int64))
+    x.check(rows)
+    images = x[rows]
+    return images / 255 if images.dtype == torch.uint8 else images
+
+
+def _length_notes(model: Classifier, examples: Examples) -> list[str]:
+    if examples.texts is None:
+        return []
+    from bench.text.tokens import TokenClassifier
+
+    if not isinstance(model, TokenClassifier) or not (cut := model.count_cut(examples.texts)):
+        return []
+    return [f"{cut} of {len(examples)} texts are longer than {model.max_length} tokens, and were cut there."]
 
 
 def _examples(x: Pixels | Sequence[Text], rows: Indices, labels: Indices) -> Examples:

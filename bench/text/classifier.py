@@ -1,42 +1,30 @@
 """A Hugging Face sequence classifier, opened up at its token embeddings and at its last linear layer."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from bench.core.classifier import Classifier, eval_mode
+from bench.core.classifier import eval_mode
 from bench.core.examples import Examples
-from bench.core.threat import Threat
 from bench.errors import BenchError
 from bench.text.padding import Packing, length_groups
+from bench.text.tokens import TokenClassifier
 
 _PROBE = [("A short text.",), ("This one is longer, so that the other has to be padded.",)]
-_TOKENISED_AT_ONCE = 1024
 
 
-class TextClassifier(Classifier):
-    """The mask is 0 at padding, and 1 plus the segment at tokens. `network` is never changed."""
+class TextClassifier(TokenClassifier):
+    """A model to train. The mask is 0 at padding, and 1 plus the segment at tokens."""
 
     def __init__(self, network: Any, tokenizer: Any, max_length: int) -> None:
-        super().__init__()
-        self.network = network
-        self.tokenizer = tokenizer
-        self.max_length = max_length
+        super().__init__(network, tokenizer, max_length)
         self.packed = False
         self._head_name, self._per_token = self._find_head()
         self._expected = self._logits_of_ids()
         self.check_against_ids()
-
-    @property
-    def transformer(self) -> Any:
-        """The transformers model, inside its peft wrapper if it has one."""
-        return self.network.get_base_model() if hasattr(self.network, "get_base_model") else self.network
 
     @property
     def head(self) -> nn.Module:  # type: ignore[override]
@@ -46,17 +34,6 @@ class TextClassifier(Classifier):
     @property
     def device(self) -> torch.device:
         return self._table.device
-
-    def encode(self, examples: Examples) -> Examples:
-        if examples.texts is None:
-            raise BenchError("A text model needs texts, and these examples have none.")
-        rows = [
-            row
-            for start in range(0, len(examples), _TOKENISED_AT_ONCE)
-            for row in self._tokenise(examples.texts[start : start + _TOKENISED_AT_ONCE])
-        ]
-        ids, mask = pad_sequence(rows, batch_first=True).unbind(2)
-        return Examples(ids.contiguous(), examples.labels, mask.to(torch.uint8), examples.texts)
 
     def embed(self, inputs: Tensor) -> Tensor:
         return nn.functional.embedding(inputs, self._table).float()
@@ -68,24 +45,6 @@ class TextClassifier(Classifier):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         return super().forward(x, mask).float()
-
-    def threat(self, norm: str, eps: float, unit: str = "absolute") -> Threat:
-        return Threat(norm, eps * self._typical(norm) if unit == "rms" else eps, per_token=True)
-
-    def facts(self, threat: Threat) -> dict[str, Any]:
-        return super().facts(threat) | {
-            "architecture": self.transformer.config.model_type,
-            "embedding_rms": self.embedding_rms,
-            "eps_absolute": threat.eps,
-            "eps_rms": threat.eps / self._typical(threat.norm),
-        }
-
-    @cached_property
-    def embedding_rms(self) -> float:
-        table = self._table.detach()
-        return math.sqrt(
-            sum(float(part.double().square().sum()) for part in table.split(4096)) / table.numel()
-        )
 
     def check_against_ids(self) -> None:
         """Refuses a model whose logits through `embed` and `features` are not those of its token ids."""
@@ -101,22 +60,10 @@ class TextClassifier(Classifier):
         if error > tolerance * typical:
             raise self._unsupported("its logits from token embeddings differ from those from token ids")
 
-    @property
-    def _table(self) -> Tensor:
-        table: Tensor = self.transformer.get_input_embeddings().weight
-        return table
-
-    def _typical(self, norm: str) -> float:
-        """The RMS of one value of the token table or, for L2, of one token's length."""
-        return self.embedding_rms * (math.sqrt(self._table.shape[1]) if norm == "l2" else 1)
-
     def _tokenise(self, texts: Sequence[tuple[str, ...]]) -> Iterator[Tensor]:
-        """For each text, a row per token: its id and its value in the mask."""
-        if {len(text) for text in texts} not in ({1}, {2}):
-            raise BenchError("Each example must be one text, or each a pair of texts.")
         tokenizer = self.tokenizer
         config = self.transformer.config
-        encoded = tokenizer(*map(list, zip(*texts, strict=True)), truncation=True, max_length=self.max_length)
+        encoded = self._call_tokenizer(texts, self.max_length)
         has_segments = "token_type_ids" in encoded and getattr(config, "type_vocab_size", 0) > 1
         for index, ids in enumerate(encoded["input_ids"]):
             # A decoder's own head reads the last token that is not its pad token, which may be its EOS.
@@ -194,7 +141,7 @@ class TextClassifier(Classifier):
 
     def _unsupported(self, reason: str) -> BenchError:
         return BenchError(
-            f"{type(self.transformer).__name__} cannot be attacked through its token embeddings: {reason}. "
+            f"{type(self.transformer).__name__} cannot be trained through its token embeddings: {reason}. "
             "Use an encoder or a decoder whose last layer is linear."
         )
 

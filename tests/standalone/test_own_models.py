@@ -9,9 +9,13 @@ import pytest
 import torch
 from oracles import Linear, exactly_robust, examples_for
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import bench
 from bench import BenchError
+from bench._util.tensor_files import save_tensors
+from bench.loading.modules import UserClassifier, borrowed
+from bench.loading.weight_files import load_weights
 
 EPS = 0.02
 
@@ -45,7 +49,28 @@ def model_output(fc, x):
     return ImageClassifierOutput(logits=plain(fc, x), hidden_states=(x,))
 
 
+class Recomputed(torch.autograd.Function):
+    """Checkpointing by hand: it fails on frozen weights, and on a second backward pass."""
+
+    @staticmethod
+    def forward(ctx, fc, x, *weights):
+        ctx.kept = [(fc, x.detach().requires_grad_(), weights)]
+        return plain(fc, x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        fc, x, weights = ctx.kept.pop()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(plain(fc, x), [x, *weights], gradient)
+
+
 FORWARDS = {
+    "reentrant checkpoint": lambda fc, x: checkpoint(plain, fc, x, use_reentrant=True),
+    "softmax in a checkpoint": lambda fc, x: checkpoint(
+        lambda x: plain(fc, x).softmax(1), x, use_reentrant=True
+    ),
+    "checkpoint": lambda fc, x: checkpoint(plain, fc, x, use_reentrant=False),
+    "checkpoint by hand": lambda fc, x: Recomputed.apply(fc, x, *fc.parameters()),
     "softmax": lambda fc, x: plain(fc, x).softmax(1),
     "saturated softmax": lambda fc, x: nn.functional.softmax(1000 * plain(fc, x), dim=1),
     "softmax by hand": lambda fc, x: plain(fc, x).exp() / plain(fc, x).exp().sum(1, keepdim=True),
@@ -84,6 +109,71 @@ def test_any_ordinary_forward_gives_the_exact_answer(style):
 def test_one_output_for_two_classes(after):
     x, y, truth = data(2)
     assert worst(Written(lambda fc, x: after(plain(fc, x).diff()[:, 0]), 2), x, y) == truth.tolist()
+
+
+def test_a_checkpointed_model_trains_with_its_own_gradients():
+    x, y, _ = data()
+    network = Written(FORWARDS["reentrant checkpoint"])
+    with borrowed(network):
+        model = UserClassifier(network, (1, 4, 4), 4)
+    assert network.fc.weight.grad is None
+    x.requires_grad_()
+    expected = torch.autograd.grad(nn.functional.cross_entropy(plain(network.fc, x), y), network.fc.weight)
+    for _ in range(2):
+        nn.functional.cross_entropy(model(x), y).backward()
+    torch.testing.assert_close(network.fc.weight.grad, 2 * expected[0])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda z, dim: 0.7 * z.softmax(1) + 0.3 * torch.where(dim, -z, z).softmax(1),
+        lambda z, dim: torch.where(dim, z.softmax(1).flip(1), z.softmax(1)),
+        lambda z, dim: (1e4 * z + 1e5 * dim).sigmoid(),
+    ],
+    ids=["vote", "gate", "ties"],
+)
+def test_verdicts_are_the_models_own_where_it_acts_otherwise_than_on_noise(forward):
+    model = Written(lambda fc, x: forward(plain(fc, x), x.flatten(1).amax(1, keepdim=True) < 0.3))
+    x = data()[0]
+    x[1:4] /= 4
+    assert bench.evaluate(model, x, model(x).argmax(1), eps=0, attacks=["fgsm"]).worst_case == 1
+
+
+def test_colour_images_are_not_flattened_in_an_order_of_our_choosing():
+    with pytest.raises(BenchError, match="colours may come first or last"):
+        worst(nn.Linear(75, 2), torch.rand(6, 5, 5, 3), torch.arange(6) % 2)
+
+
+def test_a_checkpoint_holds_frozen_weights_and_loads_without_them(tmp_path):
+    def build():
+        network = nn.Sequential(nn.Flatten(), nn.Linear(16, 5).requires_grad_(False), nn.Linear(5, 4))
+        with borrowed(network):
+            return UserClassifier(network, (1, 4, 4), 4)
+
+    trained = build()
+    trained.save(tmp_path)
+    again = build()
+    again.load(tmp_path)
+    bare = build().network
+    load_weights(bare, str(tmp_path / trained.weights_file))
+    for network in (again.network, bare):
+        torch.testing.assert_close(network.state_dict(), trained.network.state_dict())
+    save_tensors(tmp_path / trained.weights_file, trained.shared())
+    again.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_weights_of_a_quantised_model_load(tmp_path):
+    def build():
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Flatten(), nn.Linear(16, 4)))
+
+    trained = build()
+    torch.save({"epoch": 3, "net": trained.state_dict()}, tmp_path / "int8.pt")
+    model = build()
+    assert load_weights(model, str(tmp_path / "int8.pt")) == []
+    x = data()[0]
+    assert torch.equal(model(x), trained(x))
 
 
 def sequential():

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from text_models import (
     CLASSES,
+    TEXTS,
     library_logits,
     logits_of,
     make_network,
@@ -33,7 +34,7 @@ from bench.text.models import (
 
 
 def load_text_classifier(folder):
-    return wrap_text_model(*load_text_model(str(folder)), 64)
+    return wrap_text_model(*load_text_model(str(folder)), 64, TEXTS)
 
 
 @pytest.fixture(scope="module")

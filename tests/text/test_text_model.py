@@ -28,6 +28,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from bench import BenchError, eval_mode
 from bench._util.seeding import seeded
 from bench._util.tensor_files import load_tensors
+from bench.text.classifier import TextClassifier
 from bench.text.models import build_text_model, wrap_text_model
 from bench.text.padding import length_groups
 
@@ -59,7 +60,7 @@ def test_mixed_lengths_through_embeddings_give_plain_pefts_logits_of_the_ids(arc
     expected = library_logits(network, tokenizer)
     assert expected.std(0).min() > 1e-3
     assert_close(logits_of(model), expected, **CLOSE)
-    assert_close(logits_of(wrap_text_model(network, tokenizer, 64)), expected, **CLOSE)
+    assert_close(logits_of(wrap_text_model(network, tokenizer, 64, TEXTS)), expected, **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_decoder_pools_as_the_library_does_whatever_its_pad_token(pad, pad_id,
     network = make_network("llama", pad_token_id=pad_id)
     tokenizer = make_tokenizer(ends=ends, pad_token=pad, padding_side="left")
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
-    wrapped = wrap_text_model(network, tokenizer, 64)
+    wrapped = wrap_text_model(network, tokenizer, 64, TEXTS)
     assert_close(logits_of(wrapped), library_logits(network, tokenizer), **CLOSE)
 
 
@@ -127,7 +128,7 @@ def test_gemmas_epsilon_is_in_the_space_of_the_token_table(base, tmp_path):
 def test_epsilon_as_a_share_of_the_rms():
     network = make_network("llama")
     network.get_input_embeddings().weight.data = 0.5 * torch.randn(len(VOCABULARY), 16).sign()
-    model = wrap_text_model(network, make_tokenizer(), 64)
+    model = wrap_text_model(network, make_tokenizer(), 64, TEXTS)
     assert model.threat("linf", 0.1, "rms").eps == pytest.approx(0.05)
     assert model.threat("l2", 0.1, "rms").eps == pytest.approx(0.1 * 0.5 * math.sqrt(16))
     facts = model.facts(model.threat("linf", 0.1))
@@ -195,7 +196,7 @@ def test_a_wrapped_model_comes_back_untouched():
         copy.deepcopy(network.state_dict()),
         repr([m._forward_pre_hooks for m in network.modules()]),
     )
-    wrapped = wrap_text_model(network, make_tokenizer(ends=True), 64)
+    wrapped = wrap_text_model(network, make_tokenizer(ends=True), 64, TEXTS)
     with eval_mode(wrapped):
         logits_of(wrapped)
     assert all(module.training for module in network.modules())
@@ -203,11 +204,11 @@ def test_a_wrapped_model_comes_back_untouched():
     assert_close(network.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_model_that_does_more_than_its_head_is_refused():
+def test_a_model_to_train_that_does_more_than_its_head_is_refused():
     network = make_network("bert")
     network.register_forward_hook(lambda module, inputs, output: (output.logits * 2,))
     with pytest.raises(BenchError, match="differ from those from token ids"):
-        wrap_text_model(network, make_tokenizer(ends=True), 64)
+        TextClassifier(network, make_tokenizer(ends=True), 64)
 
 
 def test_one_seed_gives_one_model_and_identical_files(base, tmp_path):
