@@ -29,6 +29,7 @@ class Classifier(nn.Module):
     """How the model is called, in whole sentences, for a result to say."""
     unattackable: str | None = None
     """Why nothing can be added to what `embed` gives, if that is so. Edits to a text can still be judged."""
+    _pinned: frozenset[str] = frozenset()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -81,8 +82,12 @@ class Classifier(nn.Module):
         return {
             name: tensor.detach()
             for name, tensor in self.state_dict(keep_vars=True).items()
-            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter) or name in self._pinned
         }
+
+    def pin_shared(self) -> None:
+        """What is shared now stays so, even if a defence freezes it."""
+        self._pinned = frozenset(self.shared())
 
     def copy_shared(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.shared().items()}

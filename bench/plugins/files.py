@@ -36,7 +36,7 @@ def load_file(path: Path) -> ModuleType:
         # Seeded, so that a tensor that the file draws at random is the same one when a run resumes.
         with seeded("import"), watching_files() as watch:
             _projects.setdefault(path, Project(path.parent)).run(module, path)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A file may parse the command line, and exit.
         raise BenchError(describe(error)) from error
     _data_files.update({file: digest_file(file) for file in watch.read})
     _loaded[path] = module

@@ -6,28 +6,39 @@ Files on disk are no guide. They may have been edited since, and they lack a clo
 import dataclasses
 import inspect
 import os
+import re
 import sys
+import threading
+import time
+from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench._util.hashing import digest, digest_arrays, digest_file
+from bench._util.hashing import digest, digest_arrays
 from bench._util.tensor_files import digest_tensors
 from bench.core.defence import Defence
 from bench.plugins.libraries import is_library, is_library_file, location
-from bench.plugins.syntax import hash_of_code, instructions
+from bench.plugins.syntax import effects_in, hash_of_code, instructions, source_of
+from bench.plugins.undo import Undo
 
 _LONGEST_PATH = 1024
 _HEAP_TYPE = 1 << 9
 _TYPING = ("typing", "typing_extensions", "annotationlib", "_abc")
+_A_MONTH = 30 * 24 * 3600
+# Libraries' classes in which users keep their own values.
+_HOLDERS = (Namespace, SimpleNamespace, Mapping, list, tuple, set, deque, partial, torch.nn.Module)
+# With these, code reaches what it does not name.
+_INDIRECT_FUNCTIONS = {"globals", "vars", "eval", "exec", "__import__", "import_module"}
+_INDIRECT_ATTRIBUTES = {"import_module", "__subclasses__"}
 
 
 class Fingerprint:
@@ -42,9 +53,16 @@ class Fingerprint:
         self._labels: dict[tuple[int, str], str] = {}
         self._waiting: deque[tuple[str, object, frozenset[str]]] = deque()
         self._seen: dict[int, tuple[object, str]] = {}
-        self._undo: list[Callable[[], object]] = []
-        self._strings: set[str] = set()
-        self._folders = {Path()}
+        self.is_indirect = False
+        """Whether it may reach code by a computed name."""
+        self.undo = Undo()
+        self.strings: set[str] = set()
+        self.folders = {Path()}
+        """The working folder, and those of the code."""
+        self._inside_library_object = False
+        self._live: set[int] = set()
+        """Objects that hold a file, a lock or a thread."""
+        self._met_live = False
         self._names: frozenset[str] = frozenset()
         """The attribute names in the function that is being read."""
 
@@ -59,20 +77,11 @@ class Fingerprint:
             except RecursionError:
                 self.parts[label] = "too deep to read"
 
-    def named_files(self, suffixes: tuple[str, ...]) -> set[Path]:
-        """The files that its strings name, in the working folder or beside its code."""
-        names = [text for text in self._strings if text.lower().endswith(suffixes)]
-        paths = [folder / name for folder in self._folders for name in names]
-        return {path.resolve() for path in paths if os.path.isfile(path)}  # noqa: PTH113  It never raises.
-
-    def restore(self) -> None:
-        """Puts the variables and containers that it reached back as they were. Tensors keep their new values."""
-        for undo in self._undo:
-            undo()
-
     def _describe(self, value: object) -> object:
         if isinstance(value, str | PurePath):
             return self._text(str(value) if isinstance(value, PurePath) else str.__str__(value))
+        if type(value) is float and time.time() - _A_MONTH < value <= time.time():
+            return "a time"
         if value is None or type(value) in (bool, int, float, complex):
             return repr(value)
         if isinstance(value, ModuleType):
@@ -81,6 +90,7 @@ class Fingerprint:
             # The value is kept, so that its id is not used again.
             self._seen[id(value)] = (value, "itself")
             self._seen[id(value)] = (value, digest(self._object(value)))
+        self._met_live |= id(value) in self._live
         return self._seen[id(value)][1]
 
     def _object(self, value: Any) -> object:
@@ -106,7 +116,10 @@ class Fingerprint:
             return "a tensor"
         if value is os.environ:  # All that a shell sets would count. What matters shows in the miniature.
             return "the environment"
-        self._remember(value)
+        if not isinstance(value, _HOLDERS) and not self._is_users_class(type(value)):
+            return self._library_object(value)
+        if not self._inside_library_object:
+            self.undo.contents(value)
         if type(value) in (list, tuple):
             return self._each(value)
         if type(value) in (set, frozenset):
@@ -115,11 +128,25 @@ class Fingerprint:
             return [self._each(value), self._each(value.values())]
         return self._instance(value)
 
+    def _library_object(self, value: Any) -> object:
+        """One that is live, such as a SummaryWriter, counts by its type. None is undone, as threads may use it."""
+        was_inside = self._inside_library_object
+        had_met_live = self._met_live
+        self._inside_library_object = True
+        self._met_live = False
+        description = self._instance(value)
+        if self._met_live:
+            self._live.add(id(value))
+            description = type(value).__name__
+        self._inside_library_object = was_inside
+        self._met_live |= had_met_live
+        return description
+
     def _instance(self, value: Any) -> object:
         if inspect.getattr_static(value, "__wrapped__", None) is not None:
             if hasattr(value, "cache_clear"):  # So that a file behind `functools.cache` is seen to be read.
                 value.cache_clear()
-                self._undo.append(value.cache_clear)
+                self.undo.call(value.cache_clear)
             return self._describe(value.__wrapped__)
         if inspect.isroutine(value) and hasattr(value, "__name__"):
             owner = getattr(value, "__self__", None)
@@ -128,6 +155,7 @@ class Fingerprint:
         try:
             recipe = value.__reduce_ex__(4)
         except Exception:  # An open file or a lock.
+            self._met_live |= not isinstance(value, threading.local)
             return [self._describe(type(value)), self._describe(getattr(value, "__dict__", None))]
         if isinstance(recipe, str):
             return recipe
@@ -139,11 +167,10 @@ class Fingerprint:
         ]
 
     def _class(self, cls: type) -> object:
-        namespace = getattr(sys.modules.get(cls.__module__), "__dict__", {"__name__": "__main__"})
-        made_by_exec = cls.__module__ == "builtins" and cls.__flags__ & _HEAP_TYPE
-        if not made_by_exec and not self._is_users(namespace | {"__name__": cls.__module__}):
+        if not self._is_users_class(cls):
             return [cls.__name__, vars(cls).get("version") if cls.__module__.startswith("bench.") else None]
-        self._undo.append(partial(_put_back, cls, dict(vars(cls))))
+        self.undo.members(cls)
+        self._top_level(_namespace_of(cls))
         fields = vars(cls).get("__dataclass_fields__", {})
         for name, member in sorted(vars(cls).items()):
             # A defence's hyperparameters are recorded with their values, so their defaults do not count.
@@ -163,22 +190,23 @@ class Fingerprint:
         namespace = function.__globals__
         if not self._is_users(namespace):
             if hasattr(function, "__wrapped__"):
-                return self._describe(function.__wrapped__)
+                return self._each([function.__wrapped__, dict(getattr(function, "registry", {}))])
             return [function.__name__, self._each(enclosed) if "<locals>" in function.__qualname__ else None]
 
         for cell, content in zip(cells, enclosed, strict=True):
-            self._undo.append(partial(setattr, cell, "cell_contents", content))
-        if place := location(namespace):
-            self._folders.add(Path(place).parent)
+            self.undo.call(partial(setattr, cell, "cell_contents", content))
+        self._top_level(namespace)
         steps = list(instructions(function.__code__))
         outer_names = self._names
         self._names = frozenset(step.argval for step in steps if isinstance(step.argval, str))
         used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")}
         for name in sorted(used):
-            if name not in namespace:
-                self._undo.append(partial(namespace.pop, name, None))
-            elif not name.startswith("__"):
+            self.undo.variable(namespace, name)
+            if name in namespace and not name.startswith("__"):
                 self._global(namespace, name, name)
+        if used & _INDIRECT_FUNCTIONS or self._names & _INDIRECT_ATTRIBUTES:
+            self._whole(namespace, "")
+            self.is_indirect = True
         for index, step in enumerate(steps):
             if step.opname == "LOAD_CONST" and isinstance(step.argval, str):
                 self._text(step.argval)
@@ -198,11 +226,34 @@ class Fingerprint:
         namespace = vars(module)
         if not self._is_users(namespace):
             return module.__name__
+        self._whole(namespace, f"{module.__name__}.")
+        return module.__name__
+
+    def _whole(self, namespace: dict[str, Any], prefix: str) -> None:
+        self._top_level(namespace)
         for name, value in sorted(namespace.items()):
             is_unused_module = isinstance(value, ModuleType) and name not in self._names
             if not name.startswith("__") and not is_unused_module:
-                self._global(namespace, name, f"{module.__name__}.{name}")
-        return module.__name__
+                self._global(namespace, name, f"{prefix}{name}")
+
+    def _top_level(self, namespace: dict[str, Any]) -> None:
+        """What a module does as it is imported. A script's top level is left out, as it also holds the calls."""
+        file = location(namespace) or ""
+        if (id(namespace), "") in self._labels or not file.endswith(".py"):
+            return
+        self._labels[id(namespace), ""] = file
+        self.folders.add(Path(file).parent)
+        if namespace["__name__"] == "__main__":
+            return
+        if effects := effects_in(source_of(file)):
+            statements, names = effects
+            self._part(namespace, "top-level statements", statements)
+            for name in names:
+                if isinstance(namespace.get(name), FunctionType | type):
+                    self._global(namespace, name, name)
+        for value in list(namespace.values()):
+            if isinstance(value, ModuleType) and self._is_users(vars(value)) and value.__name__ != self._own:
+                self._top_level(vars(value))
 
     def _import(self, function: FunctionType, name: str, wanted: tuple[str, ...] | None, level: int) -> None:
         """Carries out an import statement inside a function, unless it is a library's."""
@@ -227,7 +278,7 @@ class Fingerprint:
             self._labels[use] = label
             self._module(value)
         self._part(namespace, label, value)
-        self._undo.append(partial(namespace.__setitem__, name, value))
+        self.undo.variable(namespace, name)
 
     def _part(self, holder: object, label: str, value: object) -> None:
         if (id(holder), label) not in self._labels:
@@ -241,29 +292,25 @@ class Fingerprint:
     def _text(self, text: str) -> str:
         """A project may move, so an absolute path counts by its last part. What is read there counts by content."""
         if 0 < len(text) < _LONGEST_PATH:
-            self._strings.add(text)
+            self.strings.add(text)
+        text = re.sub(r"^bench_plugin_\w+", "", text)  # A plug-in's __name__ depends on where it lies.
         path = Path(text)
         return ascii(path.name if path.is_absolute() and path.suffix else "" if path.is_absolute() else text)
 
-    def _remember(self, value: Any) -> None:
-        for container in (value, getattr(value, "__dict__", None)):
-            if isinstance(container, list | deque | dict | set):
-                self._undo.append(partial(_refill, container, _contents(container)))
-
     def _each(self, values: Iterable[object]) -> list[object]:
         return [self._describe(value) for value in list(values)]
+
+    def _is_users_class(self, cls: type) -> bool:
+        made_by_exec = cls.__module__ == "builtins" and cls.__flags__ & _HEAP_TYPE
+        return bool(made_by_exec) or self._is_users(_namespace_of(cls))
 
     def _is_users(self, namespace: Mapping[str, Any]) -> bool:
         package = _package_of(str(namespace.get("__name__")))
         return (package == self._own and package not in sys.stdlib_module_names) or not is_library(namespace)
 
 
-def hashes_of_files(files: Iterable[Path]) -> dict[str, str]:
-    """As more parts of a fingerprint, which go by the files' names and contents, and not by where they lie."""
-    contents: dict[str, list[str]] = {}
-    for file in files:
-        contents.setdefault(f"the file {file.name}", []).append(digest_file(file))
-    return {label: digest(sorted(hashes)) for label, hashes in contents.items()}
+def _namespace_of(cls: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {"__name__": "__main__"})
 
 
 def _package_of(module: str) -> str:
@@ -288,32 +335,3 @@ def _is_filled(cell: Any) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _put_back(cls: type, members: dict[str, object]) -> None:
-    for name in vars(cls).keys() - members.keys():
-        delattr(cls, name)
-    for name, member in members.items():
-        if vars(cls).get(name) is not member:
-            setattr(cls, name, member)
-
-
-def _contents(container: Any) -> list[Any]:
-    return (
-        [each for pair in container.items() for each in pair]
-        if isinstance(container, dict)
-        else list(container)
-    )
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    if list(map(id, _contents(container))) == list(map(id, contents)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(contents[::2], contents[1::2], strict=True):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)

@@ -2,7 +2,7 @@
 
 import builtins
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -137,6 +137,22 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._project.builtins
         super().exec_module(module)
+
+
+def modules_within(folders: Iterable[Path], earlier: Container[str]) -> set[Path]:
+    """The files of the users' loaded modules in these folders. Those not loaded `earlier` count as helpers now."""
+    files = set()
+    for name, module in list(sys.modules.items()):
+        namespace = getattr(module, "__dict__", {})
+        if name == "__main__" or name.startswith("bench_plugin_") or is_library(namespace):
+            continue
+        file = _place(namespace.get("__file__"))
+        if file and any(file.is_relative_to(folder.resolve()) for folder in folders):
+            files.add(file)
+            if name not in earlier:
+                sources.setdefault(file, file.read_bytes())
+                _helper_places.add(file)
+    return files
 
 
 def forget_helpers() -> None:

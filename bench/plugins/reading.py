@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,9 +10,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from bench._util.hashing import digest, digest_file
 from bench.plugins.libraries import is_library, is_library_file
 
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc")
+_DEEPEST = 4
 _watches: list["Watch"] = []
 
 
@@ -42,6 +44,38 @@ def watching_files() -> Iterator[Watch]:
         _watches.pop()
 
 
+def named_files(
+    strings: set[str], folders: set[Path], suffixes: tuple[str, ...], *, exact: bool
+) -> set[Path]:
+    """The files that some strings may name together, in these folders or in subfolders that the strings name.
+
+    Unless `exact`, a string may also be the end of a name, as in f"{kind}.json".
+    """
+    pieces = {piece for text in strings for piece in text.replace("\\", "/").split("/")} - {"", ".", ".."}
+    endings = tuple(piece for piece in pieces if piece.lower().endswith(suffixes))
+    # os.path never raises, whatever a string holds.
+    found = {folder / text for folder in folders for text in strings if text.endswith(endings)}
+    waiting = [(folder, 0) for folder in folders] if endings else []
+    while waiting:
+        folder, depth = waiting.pop()
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():  # noqa: PTH208
+            if name in endings or (
+                not exact and name.endswith(tuple(each for each in endings if each[0] in "._-"))
+            ):
+                found.add(folder / name)
+            elif name in pieces and depth < _DEEPEST and (folder / name).is_dir():
+                waiting.append((folder / name, depth + 1))
+    return {path.resolve() for path in found if os.path.isfile(path)}  # noqa: PTH113
+
+
+def hashes_of_files(files: Iterable[Path]) -> dict[str, str]:
+    """Parts of a fingerprint, which go by the files' names and contents, and not by where they lie."""
+    contents: dict[str, list[str]] = {}
+    for file in files:
+        contents.setdefault(f"the file {file.name}", []).append(digest_file(file))
+    return {label: digest(sorted(hashes)) for label, hashes in contents.items()}
+
+
 @cache
 def _install_hook() -> None:
     sys.addaudithook(_on_event)
@@ -68,6 +102,6 @@ def _is_users_call(frame: FrameType | None, outermost: FrameType) -> bool:
 
 
 def _is_kept_by_others(path: Path) -> bool:
-    is_code = path.suffix in (".py", ".pyc")
+    is_download = "huggingface" in path.parts or {".cache", "torch"} <= set(path.parts)
     is_system = any(path.is_relative_to(folder) for folder in _SYSTEM)
-    return is_code or is_system or ".cache" in path.parts or is_library_file(str(path))
+    return is_download or is_system or is_library_file(str(path))

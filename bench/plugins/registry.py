@@ -6,6 +6,7 @@ import math
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
@@ -19,6 +20,7 @@ from bench.core.attack import AnyAttack
 from bench.core.defence import Defence
 from bench.errors import BenchError, invalid, unknown
 from bench.plugins.files import describe, load_file
+from bench.plugins.syntax import instructions
 
 T = TypeVar("T", Defence, AnyAttack)
 Plugin = Path | type
@@ -48,6 +50,7 @@ class Registry:
         return fields_of(self.defence_class(name))
 
     def defence(self, name: str, hyperparameters: Mapping[str, Any]) -> Defence:
+        _refuse_unused_methods(self.defence_class(name))
         return _validated(self.defence_class(name), hyperparameters, name, f"Method '{name}'")
 
     def hyperparameters(self, plugin: Defence | AnyAttack) -> dict[str, Any]:
@@ -87,6 +90,27 @@ class Registry:
 def fields_of(cls: type[Defence | AnyAttack]) -> list[str]:
     fixed = ("name", "argument") if issubclass(cls, AnyAttack) else ("name",)
     return [field.name for field in dataclasses.fields(cls) if field.name not in fixed]
+
+
+def _refuse_unused_methods(cls: type[Defence]) -> None:
+    """A method that looks like a hook and is never called would leave FedAvg running under another name."""
+    methods = dict(inspect.getmembers(cls, inspect.isfunction))
+    if "__create_fn__" not in methods["__init__"].__code__.co_qualname:
+        raise BenchError(
+            f"{cls.__name__}.__init__ is never called. Declare hyperparameters as fields, such as `mu: float = 0.1`, "
+            "and prepare the rest in setup()."
+        )
+    hooks = [name for name in vars(Defence) if not name.startswith("_")]
+    unchanged = [name for name in hooks if methods[name] is vars(Defence)[name]]
+    called = {
+        step.argval
+        for each in methods.values()
+        for step in instructions(inspect.unwrap(each).__code__)
+        if isinstance(step.argval, str)
+    }
+    for name in sorted(methods.keys() - called - set(hooks)):
+        if not name.startswith("_") and (close := get_close_matches(name, unchanged, n=1, cutoff=0.85)):
+            raise BenchError(f"{cls.__name__}.{name} is never called. Did you mean '{close[0]}'?")
 
 
 def _validated(cls: type[T], values: Mapping[str, Any], name: str, subject: str, **fixed: str) -> T:

@@ -19,7 +19,28 @@ _IGNORED_FIELDS = {"ctx", "kind", "annotation", "returns", "type_comment", "type
 def hash_of_code(code: CodeType) -> str:
     """It goes by the source only if that still compiles to this code, since the file may have been edited."""
     compiled = _hash_of_bytecode(code)
-    return _functions_in(_source_of(code.co_filename)).get(compiled, compiled)
+    return _functions_in(source_of(code.co_filename)).get(compiled, compiled)
+
+
+@lru_cache(maxsize=256)
+def effects_in(source: str | bytes) -> tuple[str, list[str]] | None:
+    """A hash of the top-level statements that do more than bind a name, such as a patch, and the names in them."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = [each for each in ast.parse(source).body if _has_effects(each)]
+    except (SyntaxError, ValueError):
+        return None
+    names = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
+    return (digest(_plain(statements)), sorted(names)) if statements else None
+
+
+def _has_effects(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Assign):
+        return any(isinstance(target, ast.Attribute | ast.Subscript) for target in statement.targets)
+    if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+        return False
+    binds = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.AnnAssign
+    return not isinstance(statement, binds) and _plain(statement) is not None
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -28,7 +49,7 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
         yield from (step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG")
 
 
-def _source_of(file: str) -> str | bytes:
+def source_of(file: str) -> str | bytes:
     path = Path(file).resolve()
     if path in sources:
         return sources[path]

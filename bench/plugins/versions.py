@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from bench._util.hashing import digest
+from bench.core.attack import AnyAttack
 from bench.plugins.files import reload_on_next_use
-from bench.plugins.fingerprint import Fingerprint, hashes_of_files
+from bench.plugins.fingerprint import Fingerprint
+from bench.plugins.reading import hashes_of_files, named_files
 
 VERSIONS = Path(__file__).with_name("versions.json")
 # Not what code is likely to log to, which would rename it each time that it ran.
@@ -42,7 +44,11 @@ def parts_of(code: Any) -> dict[str, str]:
     fingerprint = Fingerprint(code)
     if is_built_in(code):  # Its strings name no file, whatever may lie in the working folder.
         return fingerprint.parts
-    return fingerprint.parts | hashes_of_files(fingerprint.named_files(_DATA_FILES))
+    # Doubt about an attack only runs it again, while doubt about a model would move it to another board.
+    exact = not (isinstance(code, type) and issubclass(code, AnyAttack))
+    return fingerprint.parts | hashes_of_files(
+        named_files(fingerprint.strings, fingerprint.folders, _DATA_FILES, exact=exact)
+    )
 
 
 def code_hash(cls: type) -> str:

@@ -39,8 +39,12 @@ class Identity(BaseModel):
     """None if the miniature does not repeat itself."""
     adapts_model: bool = False
     """Whether the defence is needed in order to rebuild the model."""
+    read: dict[str, str] = {}
+    """A hash for each further file that the training itself read or imported."""
 
     def behaves_like(self, other: "Identity") -> bool:
+        if any(self.read[name] != other.read[name] for name in self.read.keys() & other.read.keys()):
+            return False
         if self.behaviour is None or other.behaviour is None:
             return self.behaviour is other.behaviour
         return self.behaviour.matches(other.behaviour)

@@ -1,6 +1,8 @@
 """Finding out which code a training would run, and how that code behaves."""
 
 import json
+import sys
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,8 +11,9 @@ from bench._util.hashing import digest
 from bench.core.modality import HUB_REVISION, modality_of
 from bench.data.split import Split
 from bench.errors import BenchError
-from bench.plugins.fingerprint import Fingerprint, hashes_of_files
-from bench.plugins.reading import watching_files
+from bench.plugins.fingerprint import Fingerprint
+from bench.plugins.imports import modules_within
+from bench.plugins.reading import hashes_of_files, named_files, watching_files
 from bench.plugins.registry import Registry
 from bench.plugins.versions import declared_hash
 from bench.records.identity import Behaviour, Identity, changed_names
@@ -56,18 +59,29 @@ class Examiner:
 
     def __init__(self) -> None:
         self._findings: dict[object, Findings] = {}
+        self.files_read: dict[str, set[Path]] = defaultdict(set)
+        """By each method, in its real trainings."""
 
     def examine(self, job: Job, split: Split) -> Findings:
-        registry = Registry(job.plugins)
-        cls = registry.defence_class(job.method)
-        settings = miniature_settings(job.settings)
-        key = (cls, json.dumps(job.hyperparameters), settings.model_dump_json(), split.data.hash)
+        cls = Registry(job.plugins).defence_class(job.method)
+        miniature = miniature_of(job, split)
+        key = (cls, json.dumps(job.hyperparameters), miniature.settings.model_dump_json(), split.data.hash)
         if key not in self._findings:
-            model_parts = modality_of(settings).check_model(job.settings)
-            make_defence = partial(registry.defence, job.method, job.hyperparameters)
-            miniature = Miniature(make_defence, settings, split.train[:1], split.class_names)
+            model_parts = modality_of(job.settings).check_model(job.settings)
             self._findings[key] = _examine(cls, model_parts, miniature)
         return self._findings[key]
+
+
+def miniature_of(job: Job, split: Split) -> Miniature:
+    make_defence = partial(Registry(job.plugins).defence, job.method, job.hyperparameters)
+    return Miniature(make_defence, miniature_settings(job.settings), split.train[:1], split.class_names)
+
+
+def shared_variable(method: str, names: str) -> BenchError:
+    return BenchError(
+        f"{method} changes {names} as it trains, and its numbers depend on that. All clients would share it, "
+        "and a stopped run would lose it. Keep it in server.state or client.state."
+    )
 
 
 def model_hash_of(parts: dict[str, str]) -> str:
@@ -79,20 +93,31 @@ def _examine(cls: type, model_parts: dict[str, str], miniature: Miniature) -> Fi
     declared = declared_hash(cls)
     model_hash = model_hash_of(model_parts)
     before = Fingerprint(cls)
-    unseen = {path: _stamp(path) for path in before.named_files(_READ_UNSEEN)}
+    loaded = set(sys.modules)
+    unseen = {
+        path: _stamp(path) for path in named_files(before.strings, before.folders, _READ_UNSEEN, exact=False)
+    }
     notes: list[str] = []
     behaviour: Behaviour | None
     try:
         with watching_files() as watch:
             behaviour = miniature.run()
+        if before.is_indirect:  # So that an edit to what it has just imported is loaded by the next command.
+            modules_within(before.folders, loaded)
         after = Fingerprint(cls).parts
         # What the code itself writes to, such as a log or a cache, does not say which code it is.
         parts = {name: value for name, value in before.parts.items() if after.get(name) == value}
         rebuilds = bool(declared) or miniature.rebuilds()
         if (not declared or model_hash) and not miniature.run("everywhere").matches(behaviour):
             behaviour = _diagnose(miniature, behaviour, changed_names(before.parts, after), notes)
+        if not declared and behaviour and not miniature.run(resumed=True).matches(behaviour):
+            raise BenchError(
+                f"{miniature.make_defence().name} would give other numbers after a stop and a resume. It keeps "
+                "something between rounds on the model, in a hook or in a closure. Keep it in server.state or "
+                "client.state, and remove a hook in after_training."
+            )
     finally:
-        before.restore()
+        before.undo.restore()
     if not rebuilds:
         notes.append(
             "The defence changes the model outside adapt_model(). That change acts in training only: "
@@ -126,10 +151,7 @@ def _diagnose(miniature: Miniature, first: Behaviour, written: str, notes: list[
     method = miniature.make_defence().name
     if not miniature.run().matches(first):
         if written:
-            raise BenchError(
-                f"{method} changes {written} as it trains, and its numbers depend on that. All clients would "
-                "share it, and a stopped run would lose it. Keep it in server.state or client.state."
-            )
+            raise shared_variable(method, written)
         notes.append(
             "Its miniature does not repeat itself, so it is known by its code alone, and a resumed run may "
             "end elsewhere. Draw from torch's global generator."

@@ -1,5 +1,6 @@
 """Which folder a training belongs in. Each folder's identity.json says what was trained there."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -9,7 +10,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from bench._util.files import slug, write_atomically
-from bench._util.hashing import digest
+from bench._util.hashing import digest, digest_file
 from bench.errors import BenchError
 from bench.records.identity import Identity
 from bench.records.record import Data
@@ -26,6 +27,16 @@ class Label(BaseModel):
     """A hash of all that decides the training, but for the code."""
     code_hash: str
     identity: Identity
+    inputs: dict[str, str] = {}
+    """The hash of each file that the training has read, by its path from the folder."""
+
+    def changed_inputs(self, folder: Path) -> list[str]:
+        changed = []
+        for name, old in self.inputs.items():
+            path = Path(os.path.normpath(folder.resolve() / name))
+            if not path.is_file() or digest_file(path) != old:
+                changed.append(f"`{path.name}`")
+        return changed
 
     def matches(self, other: "Label") -> bool:
         same_name = (self.recipe, self.code_hash) == (other.recipe, other.code_hash)
@@ -53,6 +64,30 @@ class Place:
         if found and not found.matches(self.label):
             raise BenchError(f"Another command has just taken {self.folder}. Run the same command again.")
 
+    def note_inputs(self, read: set[Path], written: set[Path]) -> None:
+        """The miniature may not have met these files. One that the training writes to is no input."""
+        label = _label_in(self.folder) or self.label
+        names = {path: os.path.relpath(path.resolve(), self.folder.resolve()) for path in read | written}
+        inputs = dict(label.inputs)
+        for path in read:
+            if names[path] not in inputs and path.is_file():
+                inputs[names[path]] = digest_file(path)
+        for path in written:
+            inputs.pop(names[path], None)
+        if inputs != label.inputs:
+            write_atomically(
+                self.folder / _FILE,
+                label.model_copy(update={"inputs": inputs}).model_dump_json(indent=1).encode(),
+            )
+
+    def identity(self) -> Identity:
+        """For the record, which holds no paths."""
+        inputs = (_label_in(self.folder) or self.label).inputs
+        read = {
+            "/".join(Path(name).parts[-2:]).removeprefix("../"): value[:16] for name, value in inputs.items()
+        }
+        return self.label.identity.model_copy(update={"read": read})
+
 
 def label_of(job: Job, data: Data, findings: Findings) -> Label:
     recipe = digest(job.method, _training(job), job.hyperparameters, data.hash, data.client_counts)
@@ -64,10 +99,14 @@ def find_place(runs: Path, job: Job, data: Data, findings: Findings) -> Place:
     label = label_of(job, data, findings)
     reason = None
     for folder, earlier in labelled_siblings(runs, job):
+        if earlier.recipe != label.recipe:
+            continue
+        changes = label.identity.changes_since(earlier.identity) or "its code changed"
         if earlier.matches(label):
-            return Place(folder, earlier)
-        if earlier.recipe == label.recipe:
-            reason = f"It trains anew, and {folder.name} is kept: {label.identity.changes_since(earlier.identity)}."
+            if not (changed := earlier.changed_inputs(folder)):
+                return Place(folder, earlier)
+            changes = f"{', '.join(changed[:5])} changed"
+        reason = f"It trains anew, and {folder.name} is kept: {changes}."
 
     def folder_for(hyperparameters: object, code_hash: str) -> Path:
         key = digest(_training(job), hyperparameters, code_hash, data.hash, data.client_counts)

@@ -23,12 +23,13 @@ from bench.plugins.versions import code_hash
 from bench.records.record import Checkpoint, Evaluation, Record, Round, protocol_hash
 from bench.records.scores import headline
 from bench.runs.build import build_model
-from bench.runs.examination import Examiner
+from bench.runs.examination import Examiner, miniature_of
 from bench.runs.folders import Place, find_place, label_of, labelled_siblings
 from bench.runs.plan import Job
 from bench.runs.store import Store, Trained, Which
 from bench.runs.tracking import Measured, Tracker, measure
 from bench.runs.training import Training
+from bench.runs.watching import Watcher
 from bench.training.federation import Federation
 
 
@@ -172,7 +173,7 @@ class Run:
             command=_command(job, evaluation, known),
             code_hash=self.findings.code_hash,
             model_hash=self.findings.model_hash,
-            identity=self.place.label.identity,
+            identity=self.place.identity(),
             weights_hash=trained.weights_hash,
             data=self.split.data,
             model=model.facts(evaluator.judge.threat),
@@ -187,7 +188,6 @@ class Run:
 
     def _train(self, on_round: Callable[[Round], None]) -> Trained:
         job = self.job
-        self.findings.check_files()
         defence = self.defence()
         model = build_model(job.settings, self.split, job.seed, defence)
         federation = Federation(model, defence, self.split, job.settings, job.seed)
@@ -195,7 +195,9 @@ class Run:
         if self.split.tracked:
             tracked_model = model if self.findings.rebuilds else self.build_model()
             tracker = Tracker(tracked_model, self.split, self._track_attack(), job.settings, job.seed)
-        training = Training(federation, tracker, self.store, self.findings, self.progress)
+        read = self._examiner.files_read[job.method]
+        watcher = Watcher(self.place, self.findings, miniature_of(job, self.split), read)
+        training = Training(federation, tracker, self.store, watcher, self.progress)
         return training.run(self._shorter_runs(), on_round)
 
     def _shorter_runs(self) -> Iterator[Store]:
@@ -215,7 +217,10 @@ class Run:
             label = labels[store.folder]
             if label.recipe != label_of(shorter, self.split.data, self.findings).recipe:
                 continue
+            if label.changed_inputs(store.folder):
+                continue
             if label.matches(label_of(shorter, self.split.data, self._examiner.examine(shorter, self.split))):
+                self.place.note_inputs({store.folder / name for name in label.inputs}, set())
                 yield store
 
     def _track_attack(self) -> AnyAttack:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from bench._util.progress import Progress
 from bench.records.record import Round
 from bench.runs.environment import environment
-from bench.runs.examination import Findings
 from bench.runs.store import Kept, State, Store, Trained, Which
 from bench.runs.tracking import Tracker, best_round
+from bench.runs.watching import Watcher
 from bench.training.federation import Federation, as_if_loaded
 
 
@@ -19,7 +19,7 @@ class Training:
     federation: Federation
     tracker: Tracker | None
     store: Store
-    findings: Findings
+    watcher: Watcher
     progress: Progress
 
     def run(self, shorter_runs: Iterable[Store], on_round: Callable[[Round], None]) -> Trained:
@@ -27,7 +27,8 @@ class Training:
         self.store.sweep()
         device = self.federation.model.device
         rounds = self.federation.settings.rounds
-        first = State(self.federation.start())  # Also when resuming: a defence's setup may prepare `self`.
+        with self.watcher.watching():  # Also when resuming: a defence's setup may prepare `self`.
+            first = State(self.federation.start())
         state = self.store.load_state(device) or self._extend(shorter_runs) or first
         clients = self.federation.client_states = self.store.client_files(state, device)
         for entry in state.history:
@@ -36,8 +37,8 @@ class Training:
             while state.server.round < rounds:
                 earlier = dict(state.clients)
                 clients.round = state.server.round + 1
-                self._run_round(state)
-                self.findings.check_files()
+                with self.watcher.watching(clients.round):
+                    self._run_round(state)
                 self.store.save_state(state)
                 clients.prune(earlier)
                 on_round(state.history[-1])
@@ -86,7 +87,8 @@ class Training:
     def _finish(self, state: State) -> Trained:
         model = self.federation.model
         last_round = state.server.round
-        model.load_shared(self.federation.deploy(state.server))
+        with self.watcher.watching():
+            model.load_shared(self.federation.deploy(state.server))
         last = Kept(round=last_round, weights_hash=self.store.save_checkpoint(model, "last"))
         kept: dict[Which, Kept] = {}
         if best := best_round(state.history):

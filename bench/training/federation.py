@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -60,6 +60,7 @@ class Federation:
     def __init__(
         self, model: Classifier, defence: Defence, split: Split, settings: Settings, seed: int
     ) -> None:
+        model.pin_shared()
         self.model = model
         self.defence = defence
         self.settings = settings
@@ -109,9 +110,17 @@ class Federation:
             self._server_self(server),
             counting_passes() as passes,
         ):
-            self.defence.aggregate(updates(), server)
+            returned = cast("Any", self.defence).aggregate(updates(), server)
         if len(losses) != len(cohort):
             raise BenchError(f"{self.defence.name}: aggregate() must iterate over all of its updates.")
+        if returned is not None and returned is not server.weights:
+            raise BenchError(
+                f"{self.defence.name}: aggregate() must assign to server.weights, and return nothing."
+            )
+        if not server.weights:
+            raise BenchError(
+                f"{self.defence.name}: aggregate() left no weights. Its updates can be iterated over only once."
+            )
         self._check_saved("the server's", server.weights, server.round)
         self._check_saved("the server's", server.state, server.round)
         server.round += 1
@@ -185,8 +194,8 @@ class Federation:
         for name, tensor in tensors.items():
             if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
                 raise BenchError(
-                    f"{self.defence.name}: only tensors under names can be saved, and {owner} {name!r} is a "
-                    f"{type(tensor).__name__} under a {type(name).__name__}."
+                    f"{self.defence.name}: only tensors with a string for a name can be saved, and {owner} "
+                    f"{name!r} has the type {type(tensor).__name__}."
                 )
             if finite and not tensor.isfinite().all():
                 raise self._diverged(f"{owner} '{name}'", round_index)

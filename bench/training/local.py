@@ -27,6 +27,7 @@ def train_client(defence: Defence, model: Classifier, client: Client) -> Update:
     Returns:
         What the client sends.
     """
+    trainable = model.trainable()
     global_weights = client.server.weights or model.copy_shared()
     model.load_shared(global_weights)
     with seeded(client.seed, "message", client.round, client.index), eval_mode(model):
@@ -39,6 +40,9 @@ def train_client(defence: Defence, model: Classifier, client: Client) -> Update:
         defence.before_training(model, client)
         loss, steps = _train_epochs(defence, model, client)
         message |= _copied(defence.after_training(model, replace(client, step=steps)))
+
+    for parameter in trainable:  # What one client froze, the next may train.
+        parameter.requires_grad_(True)
 
     weight = len(client.examples) if client.settings.averaging == "weighted" else 1
     return Update(client.index, weight, loss, model.copy_shared(), message)
@@ -54,6 +58,8 @@ def _train_epochs(defence: Defence, model: Classifier, client: Client) -> tuple[
     settings = client.settings
     parameters = model.trainable()
     optimizer = defence.make_optimizer(model, client)
+    if not hasattr(optimizer, "step"):
+        raise BenchError(f"{defence.name}: make_optimizer() must return the optimiser.")
     device = model.device
     mixed = modality_of(settings).mixes_precision(settings)
     total = torch.zeros((), device=device)

@@ -81,12 +81,13 @@ class Miniature:
     class_names: list[str]
     _trained: Classifier | None = None
 
-    def run(self, kept_self: KeptSelf = "nowhere") -> Behaviour:
+    def run(self, kept_self: KeptSelf = "nowhere", *, resumed: bool = False) -> Behaviour:
+        """If `resumed`, each round begins as after a stop, with a new model and a new defence."""
         numbers = []
         failure = None
         with _isolated():
             try:
-                for number in self._numbers(kept_self):
+                for number in self._numbers(kept_self, resumed):
                     numbers.append(number if math.isfinite(number) else -1.0)
             except (Exception, SystemExit) as error:  # If the real run fails too, it says why.
                 failure = type(error).__name__
@@ -103,16 +104,20 @@ class Miniature:
             examples = self._split().test
             return torch.allclose(_logits(rebuilt, examples), _logits(self._trained, examples), 1e-4, 1e-6)
 
-    def _numbers(self, kept_self: KeptSelf) -> Iterator[float]:
+    def _numbers(self, kept_self: KeptSelf, resumed: bool) -> Iterator[float]:
         split = self._split()
-        defence = self.make_defence()
-        model = self._trained = self._build(defence)
-        federation = _Federation(model, defence, split, self.settings, seed=0)
-        federation.kept_self = kept_self
+        federation = self._federation(split, kept_self)
+        model = federation.model
         server = federation.start()
         initial = {name: tensor.clone() for name, tensor in server.weights.items()}
         last = self.settings.rounds - 1
         for round_index in sorted({0, last // 2, last}):
+            if resumed and round_index:
+                client_states = federation.client_states
+                federation = self._federation(split, kept_self)
+                federation.client_states = client_states
+                federation.start()
+                model = federation.model
             # Each round starts from the same weights, or one round's rounding errors would grow in the next.
             server.weights = {name: tensor.clone() for name, tensor in initial.items()}
             server.round = round_index
@@ -127,6 +132,13 @@ class Miniature:
             target = Target(model, federation.threat, len(self.class_names), stop_early=False)
             found = target.ascend(batch, log_odds, steps=_MOST_STEPS)
             yield float(cross_entropy(model(found, batch.mask), batch.y))
+
+    def _federation(self, split: Split, kept_self: KeptSelf) -> Federation:
+        defence = self.make_defence()
+        self._trained = self._build(defence)
+        federation = _Federation(self._trained, defence, split, self.settings, seed=0)
+        federation.kept_self = kept_self
+        return federation
 
     def _build(self, defence: Defence) -> Classifier:
         like = self._split().train

@@ -124,6 +124,75 @@ def test_an_edit_to_what_the_code_uses_trains_again_and_undoing_it_does_not(case
     assert len(folders()) == 2
 
 
+LATE = {
+    "a file": (CONFIG, "", config_file),
+    "a cached file": (f"CACHE.get(0) or CACHE.setdefault(0, {CONFIG})", "CACHE = {}", config_file),
+    "a script": ("runpy.run_path('lab/u' + 'tils.py')['SCALE']", "import runpy", number_file("lab/utils.py")),
+    "a computed import": (
+        "importlib.import_module(KIND).SCALE",
+        "import importlib\nKIND = 'late'",
+        number_file("lab/late.py"),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LATE)
+def test_what_only_the_real_training_reads_counts_for_every_seed(case, work):
+    read, top, edit = LATE[case]
+    put("lab/mine.py", defence(f"({read}) if client.round == 1 else 1", top))
+    hashes = []
+    for value in (1, 22, 1):
+        edit(value)
+        hashes.append(
+            [record.weights_hash for record in run(plugins=["lab/mine.py"], rounds=5, seeds=[0, 1])]
+        )
+    assert work.rounds == 4 * 5
+    assert hashes[0] == hashes[2] and not set(hashes[0]) & set(hashes[1])
+    assert [row["seeds"] for row in bench.results()] == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("top", "scale"),
+    [
+        ("def late(): return VALUE", "globals()['la' + 'te']()"),
+        ("os.environ['SCALE'] = 'VALUE'", "float(os.environ['SCALE'])"),
+        ("def patch(): return VALUE\njson.patched = patch", "json.patched()"),
+        (
+            "import functools\n@functools.singledispatch\ndef f(x): pass\n@f.register\ndef _(x: int): return VALUE",
+            "f(0)",
+        ),
+    ],
+)
+def test_what_the_file_reaches_without_naming_it_counts(top, scale, monkeypatch):
+    monkeypatch.setenv("SCALE", "")
+    monkeypatch.setattr(json, "patched", None, raising=False)
+    for value in (1, 2):
+        write("mine.py", defence(f"{scale} if len(batch) > 4 else 1", top.replace("VALUE", str(value))))
+        assert run().weights_hash == weights_at(value)
+
+
+def test_an_attack_is_known_by_a_file_in_a_folder_that_it_names(work):
+    source = "import json, bench\nfrom pathlib import Path\nclass Shift(bench.Attack):\n    name = 'shift'\n"
+    source += "    def propose(self, target, batch):\n"
+    source += "        return batch.x + json.loads((Path('lab') / f'{self.name}.json').read_text())\n"
+    put("attack.py", source)
+    hashes = []
+    for shift in ("0", "1"):
+        put("lab/shift.json", shift)
+        [record] = bench.run(
+            "digits-lt", ["fedavg"], profile="smoke", attacks=["shift"], plugins=["attack.py"]
+        )
+        hashes.append(record.evaluation.attacks["shift"].code_hash)
+    assert hashes[0] != hashes[1] and work.rounds == 2
+
+
+def test_a_tensorboard_writer_and_a_clock_neither_hang_nor_rename_the_code(work):
+    top = "import time\nfrom torch.utils.tensorboard import SummaryWriter\nLOG = SummaryWriter()\nSTART = time.time()"
+    write("mine.py", defence(1, top, "LOG.add_scalar('seconds', time.time() - START, client.step)"))
+    assert run(rounds=8).created == run(rounds=8).created
+    assert work.rounds == 8
+
+
 def test_two_plugins_have_their_own_helpers_of_one_name():
     for owner, scale in (("alice", 1), ("bob", 2)):
         put(f"{owner}/utils.py", f"SCALE = {scale}")

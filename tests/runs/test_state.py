@@ -115,6 +115,10 @@ MOMENTUM = """
         self.velocity = {name: 0.9 * last[name] + server.weights[name] - before[name] for name in before}
         server.weights = {name: before[name] + self.velocity[name] for name in before}
 """
+ON_THE_MODEL = """
+    def before_training(self, model, client):
+        model.head.register_forward_hook(lambda _, __, logits: 0.9 * logits)
+"""
 CLASS_BUFFER = """
     seen = []
 
@@ -129,12 +133,55 @@ CLASS_BUFFER = """
     [
         (MOMENTUM, "keeps something on `self` from one round to the next"),
         (CLASS_BUFFER, r"changes `Mine\.seen` as it trains"),
+        (ON_THE_MODEL, "would give other numbers after a stop and a resume"),
+        ("    def agregate(self, updates, server):\n        pass", "never called. Did you mean 'aggregate'"),
+        ("    def __init__(self, mu=1):\n        self.mu = mu", "__init__ is never called"),
     ],
 )
 def test_state_that_a_stop_would_lose_is_refused_before_training(body, message, work):
     with pytest.raises(bench.BenchError, match=message):
         launch("mine", plugins=plugin(body))
     assert work.rounds == 0
+
+
+def test_a_variable_that_only_the_real_training_changes_is_refused_before_that_round_is_saved():
+    body = """
+    def loss(self, model, batch, client):
+        if client.round == 2:
+            SCALE[0] = 0.1
+        return SCALE[0] * super().loss(model, batch, client)
+
+SCALE = [1]
+"""
+    with pytest.raises(bench.BenchError, match="changes `SCALE` as it trains"):
+        launch("mine", plugins=plugin(body), rounds=8)
+    assert max(Path("runs").rglob("round-*")).name == "round-000002.safetensors"
+
+
+@pytest.mark.parametrize("hook", ["setup", "before_training"])
+def test_a_defence_may_freeze_the_head(hook):
+    from safetensors.torch import load_file
+
+    plugins = plugin(f"    def {hook}(self, model, other):\n        model.head.requires_grad_(False)")
+    launch("mine", plugins=plugins)
+    initial = make_run("mine", plugins=plugins).build_model().shared()
+    trained = load_file(only("checkpoint/model.safetensors"))
+    assert [name for name in initial if torch.equal(initial[name], trained[name])] == [
+        "head.weight",
+        "head.bias",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("return dict(next(iter(list(updates))).weights)", "must assign to server.weights"),
+        ("list(updates); super().aggregate(updates, server)", "iterated over only once"),
+    ],
+)
+def test_an_aggregate_that_sets_no_weights_is_named(lines, message):
+    with pytest.raises(bench.BenchError, match=message):
+        launch("mine", plugins=plugin(f"    def aggregate(self, updates, server):\n        {lines}"))
 
 
 REPLAY = """
@@ -243,7 +290,7 @@ def test_an_adapted_model_is_rebuilt_by_every_command_that_has_its_defence(cli):
             "may read the server's weights and state, and not change",
         ),
         ("client.server.state.update(a=1)", "may read the server's weights and state, and not change"),
-        ("client.state['n'] = 3", "only tensors under names can be saved, and client 0's 'n' is a int"),
+        ("client.state['n'] = 3", "client 0's 'n' has the type int"),
     ],
 )
 def test_misuse_of_the_seams_is_named(statement, message):
