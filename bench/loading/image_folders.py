@@ -21,8 +21,20 @@ def find_images(root: Path) -> tuple[dict[Path, list[Path]], tuple[str, ...]]:
     if not images:
         return {}, ()
     splits = {home: _in_classes(home, files) for home in _split_folders(root, images)}
+    _refuse_a_split_without_classes(splits)
     used = {file for split in splits.values() for file in split}
     return splits, unused_note([str(file.relative_to(root)) for file in files if file not in used])
+
+
+def _refuse_a_split_without_classes(splits: dict[Path, list[Path]]) -> None:
+    """Such as Tiny ImageNet's val/images, whose labels are in a text file."""
+    classes = {home: {class_of(file, home) for file in files} for home, files in splits.items()}
+    training = next(iter(classes.values()))
+    for home, names in classes.items():
+        if len(names) == 1 and not names & training:
+            raise BenchError(
+                f"All images of {home} are in '{min(names)}', which is none of the classes. {_LAYOUT}"
+            )
 
 
 def class_of(file: Path, home: Path) -> str:

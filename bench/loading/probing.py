@@ -62,12 +62,45 @@ def _try(network: nn.Module, convention: Convention, x: Tensor) -> None:
         convention.logits(network, rows)
 
 
+class _KeepsStateError(BenchError):
+    pass
+
+
+def _check_stateless(network: nn.Module, convention: Convention, x: Tensor) -> None:
+    """With the same random draws, a second call must repeat the first, unless no tensor of the model has changed."""
+    answers = []
+    states = []
+    for _ in range(2):
+        with seeded("state"):
+            answers.append(convention.logits(network, x[:1] if convention.batch_size else x[:5]))
+        states.append(_loose_tensors(network))
+    first, second = states
+    changed = [name for name in second if name not in first or not torch.equal(first[name], second[name])]
+    if changed and answers[0].isfinite().all() and not _close(answers[0], answers[1], 1e-5):
+        raise _KeepsStateError(
+            f"The model keeps state from one call to the next, in '{changed[0]}', so an answer depends on the "
+            "inputs before it. Reset that state at the start of forward()."
+        )
+
+
+def _loose_tensors(network: nn.Module) -> dict[str, Tensor]:
+    tensors = {}
+    for prefix, module in network.named_modules():
+        for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items():
+            if type(value) is Tensor and value.layout == torch.strided:
+                tensors[f"{prefix}.{name}".lstrip(".")] = value.detach().clone()
+    return tensors
+
+
 def _find_input(network: nn.Module, x: Tensor, layout: str) -> Convention:
     errors: list[Exception] = []
     for convention in _conventions(network, x, layout):
         try:
+            _check_stateless(network, convention, x)
             _try(network, convention, x)
             return convention
+        except _KeepsStateError:
+            raise
         except Exception as error:  # The user's code may fail in any way.
             errors.append(error.with_traceback(None) if errors else error)
     raise BenchError(

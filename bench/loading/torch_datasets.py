@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from bench._util.seeding import seeded
 from bench.errors import BenchError
@@ -49,9 +49,23 @@ def declared_classes(data: Any) -> Sequence[str] | None:
     """What a torchvision data set's labels stand for. An ImageFolder numbers only the folders that it finds."""
     while isinstance(data, DataLoader | Subset):
         data = data.dataset
+    if isinstance(data, ConcatDataset):
+        first, *others = map(declared_classes, data.datasets)
+        if any(other != first for other in others):
+            raise BenchError(
+                "The parts of the ConcatDataset number different classes, so one label means several things. "
+                "Give them one class_to_idx, or pass x and y."
+            )
+        return first
     classes = getattr(data, "classes", None)
     if getattr(data, "target_transform", None) or not isinstance(classes, list):
         return None
+    if numbers := getattr(
+        data, "class_to_idx", None
+    ):  # This gives the labels, and need not follow `classes`.
+        if sorted(numbers.values()) != list(range(len(classes))):
+            return None
+        classes = sorted(numbers, key=numbers.get)
     return classes if all(isinstance(name, str) for name in classes) else None
 
 

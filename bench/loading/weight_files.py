@@ -168,9 +168,7 @@ def _load(holder: nn.Module, stored: Weights, prefixes: list[str], path: Path) -
     within_used = tuple(f"{name}." for name in used)
     tensors = (name for name, each in stored.items() if isinstance(each, Tensor))
     unused = [name for name in tensors if name not in used and not name.startswith(within_used)]
-    if surplus := [
-        name for name in unused if name.startswith(prefixes[0]) and "." in name[len(prefixes[0]) :]
-    ]:
+    if surplus := [name for name in unused if name.startswith(prefixes[0])]:
         raise BenchError(f"{path} does not fit the model, which has no place for {surplus[0]}.")
     own.update(first)  # It carries the layers' versions, by which quantised ones read their entries.
     try:

@@ -197,10 +197,15 @@ def group_rows(records: Iterable[Record], *, shipped: bool = False) -> list[Row]
         if variant := _variant(record.identity, behaviours[identity]):
             identity = digest(identity, variant)
         groups[protocol, digest_arrays(record.evaluation.labels), identity][record.seed] = record
-    return [
-        Row(*key, [by_seed[seed] for seed in sorted(by_seed)], shipped)
-        for key, by_seed in sorted(groups.items())
-    ]
+    return [Row(*key, _distinct_trainings(by_seed), shipped) for key, by_seed in sorted(groups.items())]
+
+
+def _distinct_trainings(by_seed: Mapping[int, Record]) -> list[Record]:
+    """One training that is filed under several seeds would make its luck look like certainty."""
+    by_weights: dict[str, Record] = {}
+    for seed in sorted(by_seed):
+        by_weights.setdefault(by_seed[seed].weights_hash, by_seed[seed])
+    return list(by_weights.values())
 
 
 def _variant(identity: Identity | None, known: list[Identity]) -> int:

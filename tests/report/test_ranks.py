@@ -138,3 +138,8 @@ def test_a_note_says_where_more_seeds_reverse_two_rows(tmp_path):
     records = over_seeds("a", {0: 30, 1: 50}) + over_seeds("b", {0: 35, 1: 35}) + over_seeds("c", {0: 5})
     assert ranks(records) == {"b": 1, "a": 2, "c": 3}
     assert "a is above b in the mean over their shared seeds." in render(save(tmp_path, *records))
+
+
+def test_one_training_under_several_seeds_counts_once():
+    [row] = rows([make_record(seed=seed, weights_hash="same") for seed in range(3)])
+    assert row["seeds"] == [0]
