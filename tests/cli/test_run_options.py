@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import GUARD, numbers
-from short_runs import COMMAND, OPTIONS, only, write
+from short_runs import COMMAND, OPTIONS, only, with_options, write
 
 from bench import BenchError, Defence
 from bench.runs import cluster
@@ -62,8 +62,7 @@ def test_a_plugin_that_exits_fails_alone(cli):
 )
 def test_bad_options_are_refused_before_training(cli, work, options, message):
     write("a-file", "")
-    keys = tuple(f"--set={option.partition('=')[0]}=" for option in options)
-    result = cli(*(word for word in COMMAND if not word.startswith(keys)), *options)
+    result = cli(*with_options(COMMAND, *options))
     assert result.returncode == 1
     assert message in result.stderr
     assert not work.rounds

@@ -247,4 +247,4 @@ def test_local_workers(processes, tmp_path, uninterrupted):
         os.killpg(command.pid, signal.SIGINT)  # As a terminal does.
         assert command.wait() == 130
         assert not psutil.pid_exists(journal(tmp_path)[-1][1])
-    assert command.output.splitlines()[3:] == ["Interrupted. The same command goes on from here."]
+    assert command.output.splitlines()[4:] == ["Interrupted. The same command goes on from here."]

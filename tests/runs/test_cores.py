@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import QUICK, SEEDS, WATCHED, held, journal, numbers
-from short_runs import COMMAND, write
+from short_runs import COMMAND, with_options, write
 
 import bench
 from bench import in_miniature
@@ -105,12 +105,12 @@ def no_ports(monkeypatch):
 
 
 def test_the_last_run_of_a_command_keeps_its_one_thread_without_a_worker(cli, all_is_long, no_ports):
-    cli(*COMMAND, "--set", "shard_size=60")
+    assert cli(*with_options(COMMAND, "--set", "shard_size=60")).returncode == 0
     assert all_is_long == []
-    assert "worker" not in cli(*TWO_SEEDS, "--set", "shard_size=60").stderr
+    assert "worker" not in cli(*with_options(TWO_SEEDS, "--set", "shard_size=60")).stderr
     assert all_is_long == [1, 2]
     assert len(numbers("runs")) == 2
-    assert "(2 finished already)" in cli(*TWO_SEEDS, "--set", "shard_size=60").stderr
+    assert "(2 finished already)" in cli(*with_options(TWO_SEEDS, "--set", "shard_size=60")).stderr
     assert all_is_long == [1, 2]
 
 

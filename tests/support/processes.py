@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import runpy
+import signal
 import sys
 import time
 from contextlib import contextmanager
@@ -147,8 +148,11 @@ class Processes:
 
 
 def _main(folder, log, target, arguments):
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(folder)
     os.setsid()
+    multiprocessing.set_start_method(None, force=True)  # As in a command that a shell has started.
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)

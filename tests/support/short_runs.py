@@ -16,6 +16,12 @@ OPTIONS = ["run", "--profile", "small", *(f"--set={key}={value}" for key, value 
 COMMAND = [*OPTIONS, "--suite", "digits-lt", "--method", "fedavg", "--attack", "fgsm"]
 
 
+def with_options(command, *options):
+    """The command, less any `--set` of a key that `options` give anew."""
+    keys = tuple(f"--set={option.partition('=')[0]}=" for option in options)
+    return [*(word for word in command if not word.startswith(keys)), *options]
+
+
 def launch(method="fedavg", attacks=("fgsm",), plugins=(), runs="runs", tensorboard=False, **overrides):
     outcome = launching.launch(
         suite="digits-lt",
