@@ -53,7 +53,8 @@ def trained(rng, method, hardness, seeds, skill=0.0):
     for seed in range(seeds):
         margin = skill + rng.normal(0, 0.1) + rng.normal(0, 0.3, len(hardness)) - hardness
         evaluation = TEMPLATE.evaluation.model_copy(update={"clean": margin > 0})
-        records.append(TEMPLATE.model_copy(update={"method": method, "seed": seed, "evaluation": evaluation}))
+        changes = {"method": method, "seed": seed, "weights_hash": str(seed), "evaluation": evaluation}
+        records.append(TEMPLATE.model_copy(update=changes))
     return records
 
 
