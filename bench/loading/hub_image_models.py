@@ -18,12 +18,15 @@ class ProcessedModel(nn.Module):
     """A trained classifier behind its own processor, which resizes, crops and normalises."""
 
     input_dtype = torch.float32
+    default_processor: Any = None
+    """The one that an owner gets, if `processor` is its stand-in with a gradient."""
 
     def __init__(self, network: Any, processor: Any, channels: int) -> None:
         super().__init__()
         self.network = network
         self.processor = processor
         self.channels = channels
+        self._checked_shapes: set[tuple[int, ...]] = set()
         # The processor's two ways are compared on a picture whose channels and corners all differ.
         ramp = torch.linspace(0, 1, 64).expand(64, 64)
         picture = torch.stack([ramp, ramp.T, 1 - ramp])[None, :channels]
@@ -36,6 +39,7 @@ class ProcessedModel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.expand(-1, self.channels, -1, -1) if x.shape[1] == 1 else x
+        self._check_stand_in(tuple(x.shape[1:]))
         values = self._from_floats(x)
         # Resizing 8-bit images rounds and clips. An owner's images are such, and get just that treatment.
         levels = 255 * x.data
@@ -46,6 +50,19 @@ class ProcessedModel(nn.Module):
             values = exact + (values - values.data)
         logits: Tensor = self.network(pixel_values=values.to(self.network.dtype)).logits
         return logits
+
+    def _check_stand_in(self, shape: tuple[int, ...]) -> None:
+        """At some sizes, the two round a crop's edge differently."""
+        if self.default_processor is None or shape in self._checked_shapes:
+            return
+        noise = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
+        expected = _from_8_bit(self.default_processor, noise)
+        if (_from_8_bit(self.processor, noise) - expected).abs().mean() > 0.05 * expected.std():
+            raise BenchError(
+                f"In transformers {transformers.__version__}, this model's processor has no gradient, and its fast "
+                f"form treats images of shape {shape} differently. Upgrade to transformers 5."
+            )
+        self._checked_shapes.add(shape)
 
     def _from_floats(self, x: Tensor) -> Tensor:
         if hasattr(self.processor, "val_transforms"):  # timm's, which takes tensors in [0, 1].
@@ -121,6 +138,8 @@ def load_hub_model(name: str, classes: int | None = None) -> tuple[nn.Module, li
         )
         wrapper = ProcessedModel if classes is None else FineTunedModel
         model = wrapper(network, processor, getattr(config, "num_channels", 3))
+        if in_torch:
+            model.default_processor = AutoImageProcessor.from_pretrained(name, **options)
     missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
     if classes is None and missing:
         raise BenchError(

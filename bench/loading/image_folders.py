@@ -31,7 +31,7 @@ def _refuse_a_split_without_classes(splits: dict[Path, list[Path]]) -> None:
     classes = {home: {class_of(file, home) for file in files} for home, files in splits.items()}
     training = next(iter(classes.values()))
     for home, names in classes.items():
-        if len(names) == 1 and not names & training:
+        if len(names) == 1 and min(names).casefold() not in map(str.casefold, training):
             raise BenchError(
                 f"All images of {home} are in '{min(names)}', which is none of the classes. {_LAYOUT}"
             )

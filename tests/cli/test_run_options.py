@@ -116,6 +116,7 @@ SCRIPT = """
         before = dict(os.environ)
         with cluster.LocalWorkers(2).connect() as client:
             client.restart()
+            client.wait_for_workers(2)
         assert dict(os.environ) == before
 """
 

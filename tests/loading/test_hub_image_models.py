@@ -36,6 +36,11 @@ def test_colour_images_go_through_the_models_own_processor(kind, dtype, tmp_path
     expected = network(**processor([to_pil_image(each) for each in x], return_tensors="pt")).logits
 
     model = load_hub_model(str(tmp_path))[0]
+    if kind == "bicubic with a crop" and transformers.__version__.startswith("4."):
+        # There the processor with a gradient crops these images a pixel apart from the default one.
+        with pytest.raises(bench.BenchError, match="Upgrade to transformers 5"):
+            model(x / 255)
+        return
     assert_close(model(x / 255), expected)
     result = bench.evaluate(model, x, expected.argmax(1), eps=0.5, attacks=["pgd-10"])
     assert (result.natural, result.attacks["pgd-10"]) == (1, 0)
