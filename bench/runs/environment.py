@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from bench._util.arithmetic import arithmetic
 from bench.core.modality import modality_of
 from bench.runs.gpus import default_device
 from bench.settings import Settings
@@ -19,6 +20,7 @@ def environment(settings: Settings) -> dict[str, str]:
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "device": device_name(),
+        "arithmetic": arithmetic(),
         "threads": str(torch.get_num_threads()),
     }
 

@@ -8,18 +8,15 @@ import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import version
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, cross_entropy
+from torch.nn.functional import cross_entropy
 
-from bench._util.hashing import digest
+from bench._util.arithmetic import arithmetic
 from bench._util.seeding import seeded
-from bench._util.tensor_files import digest_tensors
 from bench._util.threads import threads_set
 from bench.core.attack import Target
 from bench.core.classifier import Classifier, untouched
@@ -92,7 +89,7 @@ class Miniature:
             except (Exception, SystemExit) as error:  # If the real run fails too, it says why.
                 failure = type(error).__name__
                 self._trained = None
-            return Behaviour(arithmetic=_arithmetic(), numbers=numbers, failure=failure)
+            return Behaviour(arithmetic=arithmetic(), numbers=numbers, failure=failure)
 
     def rebuilds(self) -> bool:
         """Whether a new model with the last run's weights answers as the one that it trained."""
@@ -181,16 +178,3 @@ def _sizes_of_change(before: Tensors, after: Tensors, parameters: Container[str]
     lengths = {name: float((after[name].float() - before[name].float()).norm()) for name in sorted(before)}
     of_parameters = [length for name, length in lengths.items() if name in parameters]
     return [math.hypot(*of_parameters), sum(of_parameters), sum(lengths.values())]
-
-
-@cache
-def _arithmetic() -> str:
-    """Processors of one name may round differently, so this looks at the last bits of some results."""
-    with seeded("arithmetic"):
-        x = torch.randn(4, 16, 12, 12, requires_grad=True)
-        kernel = torch.randn(32, 16, 3, 3, requires_grad=True)
-        head = torch.randn(3200, 10)
-    logits = conv2d(x, kernel).tanh().flatten(1) @ head
-    gradients = torch.autograd.grad(logits.log_softmax(1).square().sum(), [x, kernel])
-    results = digest_tensors({"logits": logits, "input": gradients[0], "kernel": gradients[1]})
-    return digest(results, [version(name) for name in ("fedrobustbench", "torch", "transformers")])

@@ -1,5 +1,7 @@
 """Image classifiers from the Hub. The truth is their own processor on Pillow images."""
 
+from importlib import import_module
+
 import pytest
 import torch
 import transformers
@@ -52,7 +54,7 @@ def test_a_timm_model_gets_timms_preprocessing(tmp_path):
     torch.manual_seed(0)
     settings = {"input_size": (3, 32, 32), "crop_pct": 0.8, "mean": (0.1, 0.5, 0.9)}
     network = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=settings).eval()
-    timm.models.save_for_hf(network, tmp_path, safe_serialization=True)
+    import_module("timm.models._hub").save_for_hf(network, tmp_path, safe_serialization=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     expected = network(torch.stack([transform(to_pil_image(each)) for each in pictures()]))
 

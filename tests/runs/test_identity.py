@@ -378,7 +378,7 @@ def test_another_machines_rounding_is_tolerated_and_this_ones_is_not(monkeypatch
     run("fedpgd", ())
     monkeypatch.setattr(networks.Centre, "forward", lambda self, x: (x - 0.5) * 4.001)
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(miniature, "_arithmetic", lambda: "another")
+        elsewhere.setattr(miniature, "arithmetic", lambda: "another")
         run("fedpgd", ())
     assert work.rounds == 3
     run("fedpgd", ())
