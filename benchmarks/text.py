@@ -27,7 +27,8 @@ from bench.loading.hub_models import load_network, load_tokenizer
 from bench.plugins.registry import Registry
 from bench.runs.build import build_model
 from bench.suites.suite import load_suite
-from bench.training.federation import Federation, batches
+from bench.training.federation import Federation
+from bench.training.local import batches
 
 T = TypeVar("T")
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
