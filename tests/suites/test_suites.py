@@ -133,3 +133,9 @@ def test_smoke_is_short_whatever_the_top_level_says(tmp_path, start):
     path.write_text(f"{start}\nrounds = 50\ntest_size = 900\n[profiles.smoke]\ntest_size = 7")
     smoke, small = (load_suite(str(path), profile).settings() for profile in ("smoke", "small"))
     assert (smoke.rounds, smoke.test_size, small.rounds, small.test_size) == (2, 7, 50, 900)
+
+
+def test_a_suite_of_deeply_nested_arrays_is_refused(tmp_path):
+    (tmp_path / "deep.toml").write_text(f"class_order = {'[' * 5000}{']' * 5000}")
+    with pytest.raises(BenchError, match="Cannot read the suite file"):
+        load_suite(str(tmp_path / "deep.toml"), "small")
